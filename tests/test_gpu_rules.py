@@ -17,11 +17,13 @@ from gpu_check.stand_ins.graphs import CpuRecorder, graphs_on_cpu
 from gpu_check.stand_ins.host_reads import HostReadError, refusing_host_reads
 from gpu_check.stand_ins.worlds import NcclRefusalError, strict_nccl_on_cpu
 from torch import nn, optim
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from meshpass import auto
+from meshpass._torch import unowned
 from meshpass.errors import MeshpassWarning
-from meshpass.runtime import devices, torch_world
-from meshpass.testing import assert_equals_reference
+from meshpass.runtime import devices, replay, torch_world
+from meshpass.testing import assert_equals_reference, simulate
 
 
 class Small(nn.Module):
@@ -195,6 +197,20 @@ def test_replayed_steps_follow_edits_and_evaluation_and_run_no_generated_code(mo
         replayed = train({"cuda_graphs": True})
     assert len(recordings) == 2
     torch.testing.assert_close(replayed, train({}), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_recording_keeps_the_buffers_that_no_kernel_reads(monkeypatch):
+    def train():
+        engine = started(strategy={"cuda_graphs": True, "sharding": {"stage": 3}, "overlap": {"enable": False}})
+        for _ in range(3):
+            engine.step(X[:2])  # Three ranks gather weights, and have no sample to use them on.
+        return engine
+
+    lent = []
+    monkeypatch.setattr(replay, "unowned", lambda t: lent.append(StorageWeakRef(t.untyped_storage())) or unowned(t))
+    with graphs_on_cpu():
+        engines = simulate(train, 5)
+    assert engines and lent and not any(storage.expired() for storage in lent)
 
 
 def test_a_changed_tensor_outside_the_model_reaches_a_replay():

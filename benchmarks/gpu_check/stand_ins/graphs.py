@@ -14,7 +14,7 @@ from meshpass._torch import FakeTensorMode, TorchDispatchMode, is_composite, tre
 from meshpass.ir.signature import written_arguments
 from meshpass.runtime import cuda_graphs
 
-_WITHOUT_KERNEL = (torch.ops.aten._unsafe_view, torch.ops.aten.set_, torch.ops.aten.new_empty)
+_WITHOUT_KERNEL = (torch.ops.aten._unsafe_view, torch.ops.aten.set_)
 
 Kernel = tuple[Any, Any, dict[str, Any], list[Any]]
 
@@ -45,6 +45,10 @@ class CpuRecorder(TorchDispatchMode):
                 return func.decompose(*args, **kwargs)
         if func.is_view or func.overloadpacket in _WITHOUT_KERNEL:
             return func(*args, **kwargs)
+        if func.overloadpacket is torch.ops.aten.new_empty:
+            # A graph's pool keeps this memory too, though only communication may ever touch it.
+            self._kernels.append((_hold, [buffer := func(*args, **kwargs)], {}, []))
+            return buffer
         if written := [args[at] if at < len(args) else kwargs[name] for at, name in written_arguments(func)]:
             self._kernels.append((func, args, kwargs, []))
             return None if isinstance(written[0], list) else written[0] if len(written) == 1 else tuple(written)
@@ -53,6 +57,10 @@ class CpuRecorder(TorchDispatchMode):
         places = [_without_values(result) if isinstance(result, torch.Tensor) else result for result in results]
         self._kernels.append((func, args, kwargs, places))
         return tree_unflatten(places, structure)
+
+
+def _hold(_buffer: torch.Tensor) -> None:
+    pass
 
 
 def _without_values(like: torch.Tensor) -> torch.Tensor:
