@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
+from itertools import chain
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 from unittest.mock import patch
@@ -102,9 +104,8 @@ def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
-def version(tensor: torch.Tensor) -> int:
-    """A counter that grows with each in-place change."""
-    return tensor._version
+version: Callable[[torch.Tensor], int] = attrgetter("_version")
+"""A counter that grows with each in-place change."""
 
 
 def below_autograd() -> AbstractContextManager[Any]:
@@ -138,11 +139,13 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def has_backward_hooks(owner: nn.Module | torch.Tensor) -> bool:
-    """Whether a module or parameter has hooks that autograd would call."""
-    if isinstance(owner, nn.Module):
-        return bool(owner._backward_hooks or owner._backward_pre_hooks)
-    return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
+def has_backward_hooks(modules: Collection[nn.Module], tensors: Collection[torch.Tensor]) -> bool:
+    """Whether any of these has hooks that autograd would call."""
+    return (
+        any(map(attrgetter("_backward_hooks"), chain(modules, tensors)))
+        or any(map(attrgetter("_backward_pre_hooks"), modules))
+        or any(map(attrgetter("_post_accumulate_grad_hooks"), tensors))
+    )
 
 
 @contextmanager

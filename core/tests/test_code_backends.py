@@ -117,6 +117,20 @@ def test_backward_works_out_cheap_values_again_in_place_of_keeping_them():
     assert backend.kernels().count(aten.silu.default) == 2
 
 
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_so_it_does_for_the_products_that_write_into_buckets_after_it(micro_batches):
+    def gated(model, x, y):
+        hidden = model.a(x)
+        return F.mse_loss(model.b((F.silu(hidden) * hidden.cos()).float().double().view(-1, 1, 4)).squeeze(1), y)
+
+    with only_plugins(plain=(backend := Plain())):
+        assert_equals_reference(job(gated), batches(8, 8), {"accumulate_steps": micro_batches}, ranks=2)
+    (backward,) = (graph for graph in backend.graphs if "silu_backward" in graph.code)
+    assert "aten.silu.default" in backward.code and "aten.cos.default" in backward.code
+    # The two casts, and their gradients. So the second layer's operand is not kept.
+    assert backward.code.count("aten._to_copy") == 4
+
+
 def test_draws_and_evaluation_are_as_without_a_back_end():
     def run():
         torch.manual_seed(0)

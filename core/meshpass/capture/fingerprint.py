@@ -22,26 +22,27 @@ class Fingerprint:
         self._subject = subject
         self._survey()
         self._slots = [slots for module in subject.modules for slots in module_slots(module)]
-        self._children = [module_slots(module)[2] for module in subject.modules]
+        self._children = [slots for module in subject.modules if (slots := module_slots(module)[2])]
         self._forward_hooks = [hooks for module in subject.modules for hooks in forward_hooks(module)]
-        self._hook_owners: list[Any] = [*subject.modules, *(entry.tensor for entry in subject.tensors.values())]
+        self._tensors = subject.held()
         self._structure = self._read_structure()
 
     def _survey(self) -> None:
         self._state = self._subject.python_state()
-        self._lengths = [len(holder) for _, holder in self._state.holders]
+        self._holders = [holder for _, holder in self._state.holders]
+        self._lengths = list(map(len, self._holders))
 
     def _read_settings(self) -> list[Any]:
         state = self._state
         with suppress(LookupError):
             unmoved = all([holder[key] is held for holder, key, held in state.links])  # noqa: C419
-            if unmoved and self._lengths == [len(holder) for _, holder in state.holders]:
+            if unmoved and self._lengths == list(map(len, self._holders)):
                 return [holder[key] for holder, key in state.settings]
         self._survey()
         return [holder[key] for holder, key in self._state.settings]
 
     def _read_structure(self) -> tuple[list[int], list[object]]:
-        return [len(slots) for slots in self._slots], [child for slots in self._children for child in slots.values()]
+        return list(map(len, self._slots)), [child for slots in self._children for child in slots.values()]
 
     def read(self) -> Hashable:
         """Equal between two steps if the same program serves both."""
@@ -50,9 +51,9 @@ class Fingerprint:
                 "The model's modules or tensors changed after the Engine was made.\n  Make a new Engine."
             )
         values = self._read_settings()
-        values += [handle for hooks in self._forward_hooks if hooks for handle in hooks]
+        values += [handle for hooks in filter(None, self._forward_hooks) for handle in hooks]
         with without_subclasses():  # A sharded parameter's stand-in would run Python for each attribute.
-            values.append(any(map(has_backward_hooks, self._hook_owners)))
+            values.append(has_backward_hooks(self._subject.modules, self._tensors))
         for variable in self._subject.loss_variables():
             inside = list(islice(variable.values(), 256)) if isinstance(variable, dict) else [variable]
             values += [held for held in inside if isinstance(held, (*SCALARS, torch.Tensor))]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import getitem
 from typing import Any, Literal
 
 import torch
@@ -90,6 +91,12 @@ class Subject:
                         entry.places.append((holder, key))
                         entry.aliases.append(name)
         self.tensors = {entry.name: entry for entry in by_identity.values()}
+        first_places = [entry.places[0] for entry in self.tensors.values()]
+        self._holders, self._keys = [holder for holder, _ in first_places], [key for _, key in first_places]
+
+    def held(self) -> list[torch.Tensor]:
+        """What the model holds now for each of `tensors`. It is quick enough for every step."""
+        return list(map(getitem, self._holders, self._keys))
 
     def refuse_unsupported(self) -> None:
         """Raise for what a compiled step would silently leave out."""
@@ -99,7 +106,7 @@ class Subject:
                 raise CaptureError(f"{name} is not initialised yet.\n  Run one batch through the model first.")
             owners.append((name, entry.tensor))
         for name, owner in owners:
-            if has_backward_hooks(owner):
+            if has_backward_hooks([owner], ()) if isinstance(owner, nn.Module) else has_backward_hooks((), [owner]):
                 raise CaptureError(
                     f"{name} has a backward hook, which a compiled step would never call.\n"
                     "  Remove it. To change a gradient, use a torch.autograd.Function."

@@ -5,8 +5,10 @@ The kernel, its arguments and the optimizer's state are those of `step`, so the 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from operator import is_
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -17,47 +19,75 @@ from meshpass._torch import fused_adam, note_stepped, steps_unobserved
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
+@dataclass
+class _Share:
+    """A parameter group's part in an update.
+
+    Attributes:
+        gradient_positions: where its weights stand among all that are updated.
+        state_positions: where they stand in the optimizer's state. The state is not held, since it may be replaced.
+        counts: its step counts, as views of `flat_counts`.
+    """
+
+    group: dict[str, Any]
+    weights: list[torch.Tensor]
+    gradient_positions: list[int]
+    state_positions: list[int]
+    flat_counts: torch.Tensor | None = None
+    counts: tuple[torch.Tensor, ...] = ()
+
+    def step(self, gradients: Sequence[torch.Tensor], states: list[dict[str, Any]]) -> None:
+        keys = _MOMENTS[: 2 + self.group["amsgrad"]]
+        moments = [list(map(itemgetter(key), states)) if key in keys else [] for key in _MOMENTS]
+        counts = list(map(itemgetter("step"), states))
+        if self.flat_counts is None or not all(map(is_, counts, self.counts)):
+            self.flat_counts = torch.stack(counts)
+            self.counts = self.flat_counts.unbind()
+            for state, view in zip(states, self.counts, strict=True):
+                state["step"] = view
+        self.flat_counts.add_(1)
+        fused_adam(self.weights, [gradients[i] for i in self.gradient_positions], moments, self.counts, self.group)
+
+
 class FusedAdam:
-    """Steps a stock `Adam` or `AdamW`. The step counts of a group are kept as views of one flat tensor."""
+    """Steps a stock `Adam` or `AdamW`."""
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self._counts: dict[int, tuple[torch.Tensor, tuple[torch.Tensor, ...]]] = {}
+        self._seen: list[object] = []
+        self._shares: list[_Share] | None = None
 
-    def step(self, gradients: Mapping[torch.Tensor, torch.Tensor]) -> bool:
+    def step(self, weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> bool:
         """Update these parameters. False, with nothing changed, if the optimizer's own `step` has to."""
         optimizer = self._optimizer
         if type(optimizer) not in (optim.Adam, optim.AdamW) or not steps_unobserved(optimizer):
             return False
-        work = []
-        for number, group in enumerate(optimizer.param_groups):
-            if weights := [weight for weight in group["params"] if weight in gradients]:
-                states = [optimizer.state.get(weight, {}) for weight in weights]
-                if not (_is_plain(group) and all(states) and len({weight.dtype for weight in weights}) == 1):
-                    return False
-                work.append((number, group, weights, states))
+        # Hashing a tensor runs Python, so the shares are worked out again only when one of these has been replaced.
+        members = chain.from_iterable((group, *group["params"]) for group in optimizer.param_groups)
+        seen = [weights, *members, None, *optimizer.state]
+        if len(seen) != len(self._seen) or not all(map(is_, seen, self._seen)):
+            self._seen, self._shares = seen, self._shares_of(weights)
+        every_state = list(optimizer.state.values())
+        work = [(share, [every_state[i] for i in share.state_positions]) for share in self._shares or ()]
+        if self._shares is None or not all(_is_plain(share.group) and all(states) for share, states in work):
+            return False
         # The label that `step` has in a profile.
         with torch.profiler.record_function(f"Optimizer.step#{type(optimizer).__name__}.step"):
-            for number, group, weights, states in work:
-                keys = _MOMENTS[: 2 + group["amsgrad"]]
-                moments = [[state[key] for state in states] if key in keys else [] for key in _MOMENTS]
-                fused_adam(
-                    weights, [gradients[weight] for weight in weights], moments, self._counted(number, states), group
-                )
+            for share, states in work:
+                share.step(gradients, states)
         note_stepped(optimizer)
         return True
 
-    def _counted(self, number: int, states: list[dict[str, Any]]) -> tuple[torch.Tensor, ...]:
-        """The step counts of a group's states, each raised by one."""
-        counts = [state["step"] for state in states]
-        flat, views = self._counts.get(number, (None, ()))
-        if flat is None or len(views) != len(counts) or not all(map(is_, counts, views)):
-            flat = torch.stack(counts)
-            self._counts[number] = flat, (views := flat.unbind())
-            for state, view in zip(states, views, strict=True):
-                state["step"] = view
-        flat.add_(1)
-        return views
+    def _shares_of(self, weights: Sequence[torch.Tensor]) -> list[_Share] | None:
+        """None if a weight has no state yet, or a group has several dtypes."""
+        updated, in_state = ({key: i for i, key in enumerate(keys)} for keys in (weights, self._optimizer.state))
+        shares = []
+        for group in self._optimizer.param_groups:
+            if own := [weight for weight in group["params"] if weight in updated]:
+                if len({weight.dtype for weight in own}) > 1 or not all(weight in in_state for weight in own):
+                    return None
+                shares.append(_Share(group, own, [updated[w] for w in own], [in_state[w] for w in own]))
+        return shares
 
 
 def _is_plain(group: dict[str, Any]) -> bool:

@@ -24,11 +24,9 @@ class ModelView:
         """Whether reading the whole model takes every rank."""
         return not self.is_gathered and any(map(self._store.is_spread, self._entries))
 
-    def _current_stamps(self) -> dict[str, tuple[int, ...]]:
-        return {
-            name: (id(t),) if isinstance(t := entry.tensor, AbsentTensor) else (id(t), version(t), t.data_ptr())
-            for name, entry in self._entries.items()
-        }
+    def _current_stamps(self) -> list[tuple[int, ...]]:
+        held = self._store.subject.held()
+        return [(id(t),) if isinstance(t, AbsentTensor) else (id(t), version(t), t.data_ptr()) for t in held]
 
     def note_unedited(self) -> None:
         """Take the model's tensors as they are now to be the Engine's own doing."""
@@ -37,17 +35,20 @@ class ModelView:
     def edited(self) -> list[str]:
         """The tensors that the user has written to or replaced since."""
         stamps = self._current_stamps()
-        names = [] if stamps == self._stamps else [name for name in stamps if stamps[name] != self._stamps[name]]
-        for name in names:
+        if stamps == self._stamps:
+            return []
+        rows = zip(self._entries, self._stamps, stamps, strict=True)
+        same_objects = {name: old[0] == new[0] for name, old, new in rows if old != new}
+        for name, is_same_object in same_objects.items():
             entry, kept = self._entries[name], self._store.arrangements[name]
-            replaced = entry.is_parameter and self._stamps[name][0] != stamps[name][0]
+            replaced = entry.is_parameter and not is_same_object
             changed = (tuple(entry.tensor.shape), entry.tensor.dtype) != (kept.shape, kept.dtype)
             if replaced or changed or isinstance(entry.tensor, AbsentTensor):
                 raise MeshpassError(
                     f"{name} was replaced, reshaped or cast after the Engine was made.\n"
                     "  Write to it in place, as load_state_dict does, or make a new Engine."
                 )
-        return names
+        return list(same_objects)
 
     def take_edits(self) -> None:
         """Give every rank each edited tensor, as the first rank that edited it has it. Collective."""

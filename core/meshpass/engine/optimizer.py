@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import chain, compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn, optim
@@ -20,6 +21,15 @@ _ELEMENTWISE = (
 )
 _FUSED_ON_EVERY_DEVICE = (optim.SGD, optim.Adam, optim.AdamW)
 _FUSIBLE = (*_FUSED_ON_EVERY_DEVICE, optim.Adagrad)
+
+
+class _Updated(NamedTuple):
+    """The pieces that an update is for. Those with no elements are left out, and are False in `is_filled`."""
+
+    names: Sequence[str]
+    is_filled: list[bool]
+    targets: list[torch.Tensor]
+    in_float16: list[int]
 
 
 class LocalOptimizer:
@@ -39,6 +49,7 @@ class LocalOptimizer:
         self._originals = dict(parameters)
         self._seen: list[int] = []
         self._names: list[str] = []
+        self._updated: _Updated | None = None
         self._fused_adam = FusedAdam(optimizer)
 
     @property
@@ -53,7 +64,7 @@ class LocalOptimizer:
     def names(self) -> list[str]:
         """The parameters that the optimizer holds now; groups may be added between steps."""
         groups = self.optimizer.param_groups
-        if [id(tensor) for group in groups for tensor in group["params"]] != self._seen:
+        if list(map(id, chain.from_iterable(group["params"] for group in groups))) != self._seen:
             known = {id(t): name for tensors in (self._originals, self.targets) for name, t in tensors.items()}
             for tensor in (tensor for group in groups for tensor in group["params"] if id(tensor) not in known):
                 raise StrategyError(
@@ -76,6 +87,7 @@ class LocalOptimizer:
         for group in self.optimizer.param_groups:
             group["params"][:] = [self.targets[next(remaining)] for _ in group["params"]]
         self._seen = [id(self.targets[name]) for name in self._names]
+        self._updated, self._fused_adam = None, FusedAdam(self.optimizer)  # Both hold the old targets.
 
     def state_of(self, name: str) -> dict[str, Any]:
         """The optimizer's state for this rank's piece of a parameter."""
@@ -108,26 +120,37 @@ class LocalOptimizer:
 
         Where `skip` is true nothing changes. A fused optimizer reads it on the device, so the host does not wait.
         """
-        given = {self.targets[name]: grad for name, grad in zip(names, gradients, strict=True) if grad.numel()}
-        if skip is not None and not self._prepare_to_skip(given):
+        updated = self._pieces_for(names)
+        given = list(compress(gradients, updated.is_filled))
+        if skip is not None and not self._prepare_to_skip(updated.targets):
             if skip.item():
                 return
             skip = None
-        with self._float16_widened(given), self._told_to_skip(skip):
+        with self._float16_widened(updated, given), self._told_to_skip(skip):
             if scale is not None and given:
-                foreach_mul(list(given.values()), scale)
-            if skip is None and self._fused_adam.step(given):
+                foreach_mul(given, scale)
+            if skip is None and self._fused_adam.step(updated.targets, given):
                 return
             targets = [self.targets[name] for name in self._names]
+            gradient_of = dict(zip(updated.targets, given, strict=True))
             for target in targets:
-                target.grad = given.get(target)
+                target.grad = gradient_of.get(target)
             try:
                 self.optimizer.step()
             finally:
                 for target in targets:
                     target.grad = None
 
-    def _prepare_to_skip(self, updated: Collection[torch.Tensor]) -> bool:
+    def _pieces_for(self, names: Sequence[str]) -> _Updated:
+        if self._updated is None or self._updated.names != names:
+            targets = [self.targets[name] for name in names]
+            is_filled = [target.numel() > 0 for target in targets]
+            targets = list(compress(targets, is_filled))
+            in_float16 = [position for position, target in enumerate(targets) if target.dtype is torch.float16]
+            self._updated = _Updated(names, is_filled, targets, in_float16)
+        return self._updated
+
+    def _prepare_to_skip(self, targets: Sequence[torch.Tensor]) -> bool:
         """Whether the optimizer's own kernels can leave out a step."""
         groups, state = self.optimizer.param_groups, self.optimizer.state
         if self._steps_like(_FUSED_ON_EVERY_DEVICE):
@@ -136,8 +159,8 @@ class LocalOptimizer:
             return False
         # Fused SGD leaves a new momentum buffer uninitialised if it skips. Zeros equal none, but for dampening.
         for group in (group for group in groups if group.get("momentum")):
-            for target in group["params"]:
-                if target in updated and state[target].get("momentum_buffer") is None:
+            for target in set(targets).intersection(group["params"]):
+                if state[target].get("momentum_buffer") is None:
                     if group["dampening"]:
                         return False
                     dtype = torch.float32 if target.dtype is torch.float16 else target.dtype
@@ -166,16 +189,18 @@ class LocalOptimizer:
             del vars(self.optimizer)["found_inf"]
 
     @contextmanager
-    def _float16_widened(self, gradients: dict[torch.Tensor, torch.Tensor]) -> Iterator[None]:
+    def _float16_widened(self, updated: _Updated, gradients: list[torch.Tensor]) -> Iterator[None]:
         """Update float16 weights in float32: unscaled gradients, their squares and Adam's `eps` would underflow."""
-        narrow = {target: target.data for target in gradients if target.dtype is torch.float16}
-        for target, data in narrow.items():
-            target.data, gradients[target] = data.float(), gradients[target].float()
+        narrow = []
+        for position in updated.in_float16:
+            target = updated.targets[position]
+            narrow.append((target, target.data))
+            target.data, gradients[position] = target.data.float(), gradients[position].float()
             for key, entry in (state := self.optimizer.state.get(target, {})).items():
                 if getattr(entry, "dtype", None) is torch.float16:
                     state[key] = entry.float()
         try:
             yield
         finally:
-            for target, data in narrow.items():
+            for target, data in narrow:
                 target.data = data.copy_(target.data)

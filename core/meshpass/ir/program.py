@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from meshpass.errors import CompileError
-from meshpass.ir.kinds import EFFECTS
+from meshpass.ir.kinds import COMMUNICATION, EFFECTS
 from meshpass.ir.op import Op, Phase, Value
 from meshpass.ir.printer import format_program
 from meshpass.layout import DistAttr, ProcessMesh, Shape
@@ -234,6 +234,21 @@ class RankProgram(Program):
     def jobs(self) -> list[Job]:
         """The schedule with its exchanges opened."""
         return [job for entry in self.schedule for job in (entry.jobs if isinstance(entry, Exchange) else [entry])]
+
+    def report_last(self) -> None:
+        """Put the outputs of the loss and the norm at the end, so that the update need not wait for their reduction."""
+        states, last_job = {state.value for state in self.states.values()}, self.jobs[-1].name
+        late: dict[Op, None] = {}
+        for op in reversed(self.ops):
+            users = [user for value in op.results for user in value.users]
+            reports = op["name"] in ("loss", "grad_norm") if op.kind == "output" else bool(users)
+            # A state or a gradient may be overwritten meanwhile.
+            on_numbers = all(not value.shape and value not in states for value in op.operands)
+            movable = op.phase is Phase.AFTER and op.job == last_job and op.kind not in COMMUNICATION and on_numbers
+            if movable and reports and all(user in late for user in users):
+                late[op] = None
+        for op in reversed(late):
+            self.insert(op)
 
     def __str__(self) -> str:
         return format_program(self, self.rank)

@@ -152,7 +152,11 @@ class _Lowering:
             for source in sources
             if source in self._buckets and all(counts[v] == 1 and v not in self._read for v in source.results)
         }
-        tensors = [*filled.values(), *(self.var(value, op) for value in op.operands if value.producer not in filled)]
+        rest = [self.var(value, op) for value in op.operands if value.producer not in filled]
+        # In the order in which they arrived, so that neighbours in a collective's buffer are summed as one too.
+        arrivals = dict.fromkeys(var.call for var in rest if var.call)
+        place = {var: i for i, var in enumerate(var for call in arrivals for var in call.made)}
+        tensors = [*filled.values(), *sorted(rest, key=lambda var: place.get(var, -1))]
         return [self.emit(op, "rt.square_sum", [tensors, op.result.dtype], self.dense(op.result))]
 
     def _update(self, op: Op) -> list[Var]:

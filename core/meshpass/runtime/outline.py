@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Collection
 from itertools import takewhile
 from typing import Any
@@ -15,6 +14,7 @@ from meshpass.kernels import Meta
 from meshpass.runtime.calls import RESHAPES, Call, JobOrder, Var, map_leaves
 from meshpass.runtime.graphs import Graphs, Line, Recipe, Ref
 from meshpass.runtime.lower_kernels import written_by
+from meshpass.runtime.repeating import repeat_cheap_values
 from meshpass.runtime.runs import Cutter, Run, as_line
 
 aten = torch.ops.aten
@@ -26,20 +26,13 @@ def outline(calls: list[Call], order: JobOrder, graphs: Graphs) -> list[Call]:
     """The calls that remain, set-up first and then job after job."""
     calls = [made for call in _without_aliases(calls) for made in _reducing_first(call)]
     cutter = Cutter(calls, order, graphs)
+    repeat_cheap_values(cutter)
     runs = [step for step in cutter.steps if isinstance(step, Run)]
     plain = [step for step in cutter.steps if isinstance(step, Call) and step not in cutter.free]
     read_plainly = {var for call in plain for var in call.read}
-    needed = _with_sources(read_plainly, cutter.free)
     drafts = {run: _Draft(run, cutter.free, graphs.device) for run in runs}
-    readers: dict[Var, int] = defaultdict(int)
-    for var in (var for draft in drafts.values() for var in draft.inputs):
-        readers[var] += 1
     in_runs = {call for run in runs for call in run.calls}
-    for run, draft in drafts.items():
-        lone = [var.call for var in draft.inputs if var.call in in_runs and readers[var] == 1 and var not in needed]
-        if again := {call for call in lone if call and _is_cheap_to_repeat(call, run, draft, cutter.free)}:
-            drafts[run] = _Draft(run, cutter.free, graphs.device, again)
-    _take_views_at_once([call for call in calls if call in cutter.free], in_runs)
+    _take_views_at_once([step for step in cutter.steps if isinstance(step, Call) and step in cutter.free], in_runs)
     needed = _with_sources(read_plainly, cutter.free).union(*(draft.inputs for draft in drafts.values()))
     by_kernels = {var for call in calls if call not in in_runs and as_line(call, graphs.device) for var in call.made}
     kept = [call for call in calls if call.op is None]
@@ -99,23 +92,11 @@ def _with_sources(variables: set[Var], free: Collection[Call]) -> set[Var]:
     return found
 
 
-def _is_cheap_to_repeat(call: Call, run: Run, draft: _Draft, free: Collection[Call]) -> bool:
-    """Whether a run can work out another job's pointwise result from what it reads anyway, so that none is kept."""
-    op, reader = call.op, run.calls[0].op
-    if isinstance(call.function, str) or torch.Tag.pointwise not in call.function.tags or len(call.made) != 1:
-        return False
-    if op is None or reader is None or op.job == reader.job or op.phase is not reader.phase:
-        return False
-    sources = [var for var in _with_sources(set(call.read), free) if var.call not in free]
-    steady = not any(var.memory.mutated or var.memory.borrowed for var in (*sources, *call.made))
-    return steady and all(var in draft.inputs for var in sources)
-
-
 class _Draft:
-    """The lines of a run's graph, with those of the free and the `repeated` calls that it reads."""
+    """The lines of a run's graph, with those of the free calls that it reads."""
 
-    def __init__(self, run: Run, free: Collection[Call], device: torch.device, repeated: Collection[Call] = ()) -> None:
-        self._free, self._repeated, self._device = free, repeated, device
+    def __init__(self, run: Run, free: Collection[Call], device: torch.device) -> None:
+        self._free, self._device = free, device
         self.inputs: dict[Var, None] = {}
         self.lines: list[Line] = []
         self.refs: dict[Var, Ref] = {}
@@ -135,7 +116,7 @@ class _Draft:
 
     def _ref(self, var: Var) -> Ref:
         if var not in self.refs:
-            if var.call is not None and (var.call in self._free or var.call in self._repeated):
+            if var.call is not None and var.call in self._free:
                 self._add(var.call)
             else:
                 self.refs[var] = Ref(True, len(self.inputs))

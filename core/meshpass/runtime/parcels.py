@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from operator import is_
 
 import torch
 
+from meshpass.kernels import Meta
 from meshpass.layout import Cut, chunk
 from meshpass.runtime.buffers import Pending, Tensors, as_bytes, reducible
 from meshpass.runtime.world import Work, World
@@ -21,8 +23,9 @@ class _Rows:
         # Pieces follow mesh order, but back ends order the rows by rank number.
         order = sorted(range(self._count), key=members.__getitem__)
         self._spans = [slice(*chunk(cut.size, self._count, index)) for index in order]
-        self._piece_shape = cut.piece_shape(self._count, members.index(rank))
-        self._piece_numel = math.prod(self._piece_shape)
+        self.piece_shape = cut.piece_shape(self._count, members.index(rank))
+        self.piece_stride = Meta.dense(self.piece_shape, torch.uint8).stride
+        self._piece_numel = math.prod(self.piece_shape)
         self.width = cut.padded_numel(self._count)
         self.is_view = order == sorted(order) and cut.lead == 1 and cut.size % self._count == 0
 
@@ -50,9 +53,6 @@ class _Rows:
     def of_piece(self, piece: torch.Tensor) -> torch.Tensor:
         row = piece.reshape(-1)
         return row if self._piece_numel == self.width else torch.cat([row, row.new_zeros(self.width - len(row))])
-
-    def to_piece(self, row: torch.Tensor) -> torch.Tensor:
-        return (row if self._piece_numel == self.width else row[: self._piece_numel]).view(self._piece_shape)
 
 
 class Parcels:
@@ -129,7 +129,8 @@ class Parcels:
         def unpack(own: torch.Tensor, members: list[int], widths: list[int]) -> Tensors:
             if reduction == "avg":
                 own.div_(self._count)
-            return [self._rows[i].to_piece(row) for i, row in zip(members, own.split_with_sizes(widths), strict=True)]
+            places = zip((self._rows[i] for i in members), accumulate(widths, initial=0), strict=False)
+            return [own.as_strided(rows.piece_shape, rows.piece_stride, start) for rows, start in places]
 
         return self._pending(works, sent, arriving, unpack)
 

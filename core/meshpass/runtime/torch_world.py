@@ -136,7 +136,11 @@ class NcclWorld(World):
             return [numbers]
         table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device="cpu")
         table[self.rank] = torch.tensor(numbers, device="cpu")
-        self._control.allreduce([table]).wait()
+        if self.size == 2:  # One message each way, and no worker thread to wake.
+            own, other = self.rank, 1 - self.rank
+            Works([self._control.recv([table[other]], other, 0), self._control.send([table[own]], other, 0)]).wait()
+        else:
+            self._control.allreduce([table]).wait()
         return table.tolist()
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
+
+GraphFunction = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 @cache
@@ -32,7 +35,7 @@ def missing_cpp_compiler(options: Mapping[str, Any]) -> str | None:
 
 def compile_graph(
     graph: torch.fx.GraphModule, examples: list[torch.Tensor], options: Mapping[str, Any]
-) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+) -> GraphFunction:
     """Inductor's own function for a graph, without the wrappers that autograd and aliased arguments would need."""
     from torch._functorch import config as autograd_config
     from torch._guards import TracingContext, tracing
@@ -51,5 +54,21 @@ def compile_graph(
     with tracing(TracingContext(mode)), autograd_config.patch(enable_autograd_cache=False):
         compile_fx(graph, [mode.from_tensor(one) for one in examples], compile_and_keep, dict(options))
     (compiled,) = made
-    function: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]] = getattr(compiled, "current_callable", compiled)
-    return function
+    return _checking_strides_once(getattr(compiled, "current_callable", compiled))
+
+
+def _checking_strides_once(function: GraphFunction) -> GraphFunction:
+    """Inductor's code asserts the strides of each tensor that it is handed. Here they are the same in every call."""
+    if not isinstance(function, MethodType) or "assert_size_stride" not in function.__globals__:
+        return function
+    # Any builtin that takes all arguments and does nothing with them is cheaper to call than a lambda.
+    twin = FunctionType(function.__code__, {**function.__globals__, "assert_size_stride": "".format})
+    unchecked = MethodType(twin, function.__self__)
+    current: GraphFunction = function
+
+    def run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        nonlocal current
+        results, current = current(inputs), unchecked
+        return results
+
+    return run

@@ -9,6 +9,7 @@ import torch
 
 from meshpass.plugin import CodeBackend, StrategyError
 from meshpass_inductor import _torch
+from meshpass_inductor.losses import without_one_hot
 
 _INDEXED_SUMS = frozenset(
     """
@@ -54,4 +55,4 @@ class Inductor(CodeBackend):
                 f"inductor is on, but this host has no working C++ compiler; tried {missing}.\n"
                 "  Install g++, or name a compiler in the variable CXX, or remove the section inductor."
             )
-        return _torch.compile_graph(graph, examples, options)
+        return _torch.compile_graph(without_one_hot(graph), examples, options)

@@ -8,6 +8,8 @@ from torch._dynamo.utils import counters
 
 from meshpass import auto
 from meshpass.testing import assert_equals_reference, simulate
+from meshpass_inductor import losses
+from meshpass_inductor.backend import Inductor
 
 BATCH = tuple(torch.randn(2, 4, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0)))
 
@@ -47,3 +49,22 @@ def test_a_missing_compiler_is_named_on_every_rank():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(auto.StrategyError, match=message):
         auto.Strategy({"inductor": {"options": options}})
+
+
+@pytest.mark.parametrize("reduction", [0, 1, 2], ids=["none", "mean", "sum"])
+@pytest.mark.parametrize("weight", [None, torch.tensor([0.5, 2.0, 0.0, 3.0])])
+@pytest.mark.parametrize("labels", [torch.tensor([3, 1, 0, 2, 1]), torch.tensor(3), torch.tensor([1, 1])])
+def test_the_gradient_of_a_cross_entropy_is_torchs(reduction, weight, labels):
+    scores, aten = torch.zeros(*labels.shape, 4), torch.ops.aten
+    loss, total = aten.nll_loss_forward(scores, labels, weight, reduction, 1)
+    arguments = (torch.arange(2.0, 2 + loss.numel()).view(loss.shape), scores, labels, weight, reduction, 1, total)
+    torch.testing.assert_close(losses._nll_loss_backward(*arguments), aten.nll_loss_backward(*arguments))
+
+
+def test_strides_are_checked_in_the_first_call():
+    graph, rows = torch.fx.symbolic_trace(lambda x: (torch.ops.aten.mm.default(x, x),)), BATCH[0][:, :4].contiguous()
+    function = Inductor({}).compile(graph, [rows])
+    with pytest.raises(AssertionError, match="stride"):
+        function([rows.t()])
+    for _ in range(2):
+        torch.testing.assert_close(function([rows])[0], rows @ rows)

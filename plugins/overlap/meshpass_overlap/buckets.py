@@ -46,6 +46,7 @@ class BucketCollectives(PostPass):
                     bucket = _Bucket()
                 bucket.add(op, timeline)
             timeline.start_early(bucket.ops)
+        program.report_last()
 
 
 def _hoist_casts(program: RankProgram) -> None:

@@ -68,6 +68,14 @@ def test_weight_gradients_run_while_an_activations_gradient_is_reduced():
     assert hidden == [{"4", "5"}, {"2", "3"}]
 
 
+@pytest.mark.parametrize("limit", [None, 0.01])
+def test_the_update_waits_for_the_norm_only_to_clip(limit):
+    strategy = {"mesh": {"mp": 2}, "annotate": {"1.weight": ["mp", None]}, "max_grad_norm": limit}
+    program = assert_equals_reference(make, BATCHES, strategy, ranks=2).program(0)
+    (update,), (norm,) = program.find("update"), program.find("all_reduce")[-1].results[-1:]
+    assert all(user in program.ops_after(update) for user in norm.users) == (limit is None)
+
+
 def test_buckets_on_real_ranks():
     strategy = {"overlap": {"bucket_size": "200B"}, "accumulate_steps": 2}
     assert_equals_reference(make, BATCHES, strategy, ranks=2, real=True)

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshpass.plugin import (
-    COMMUNICATION,
     POINT_TO_POINT,
     Context,
     Exchange,
@@ -54,7 +53,7 @@ class OrderJobs(PostPass):
         timeline = pipeline.timeline(program.micro_batches, trains=bool(program.find("update")))
         sending = next((op.tags[SENDING] for op in program.ops if SENDING in op.tags), frozenset[Turn]())
         program.schedule = [Job("before"), *_loop(timeline, position, channels, sending), Job("after")]
-        _report_last(program)
+        program.report_last()  # Stages finish at different times.
 
 
 def _assign_jobs(program: RankProgram, own_stages: list[int]) -> list[_Channel]:
@@ -103,17 +102,3 @@ def _loop(
     while ticks:
         start_next()
     return entries + in_flight
-
-
-def _report_last(program: RankProgram) -> None:
-    """Stages finish at different times, and an update need not wait for numbers that are only reported."""
-    states = {state.value for state in program.states.values()}
-    late = {op for op in program.find("output") if op["name"] in ("loss", "grad_norm")}
-    for op in reversed(program.ops):
-        users = [user for value in op.results for user in value.users]
-        movable = op.phase is Phase.AFTER and op.kind not in COMMUNICATION and states.isdisjoint(op.operands)
-        if movable and users and all(user in late for user in users):
-            late.add(op)
-    for op in program.ops:
-        if op in late:
-            program.insert(op)
