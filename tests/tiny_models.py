@@ -1,6 +1,7 @@
 """Tiny configurations of real model families, with dropout off."""
 
-import pytest
+import importlib
+
 import torch
 from torch import nn
 
@@ -15,7 +16,10 @@ class _Transformers:
     def __getattr__(self, name):
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(pytest.importorskip("transformers"), name)
+        try:
+            return getattr(importlib.import_module("transformers"), name)
+        except ModuleNotFoundError:  # `make gpu-check` uses these models too, and needs no pytest.
+            return getattr(importlib.import_module("pytest").importorskip("transformers"), name)
 
 
 hf = _Transformers()

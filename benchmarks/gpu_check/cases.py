@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_check import checks, jobs
-from gpu_check.machine import Cluster, lacking_plugins
+from gpu_check.machine import Cluster, lacking_for_inductor, lacking_plugins
 from gpu_check.models import TINY_GPT2, TINY_LLAMA
 
 Settings = dict[str, Any]
@@ -27,8 +27,9 @@ class Case:
 
     @property
     def lacks(self) -> list[str]:
-        """The packages and plugins that it needs and this machine has not."""
-        return [name for name in self.packages if find_spec(name) is None] + lacking_plugins(self.settings)
+        """The packages, plugins and tools that it needs and this machine has not."""
+        tools = lacking_for_inductor() if "inductor" in self.settings else []
+        return [name for name in self.packages if find_spec(name) is None] + lacking_plugins(self.settings) + tools
 
 
 def _strategies(ranks: int) -> dict[str, Settings]:
@@ -81,6 +82,6 @@ def cases_for(cluster: Cluster) -> list[Case]:
             cases.append(Case(f"transformers' {name}", partial(checks.family, name), packages=("transformers",)))
     if not cluster.shares_gpus and not cluster.is_rehearsal:  # The stand-ins cannot see into compiled kernels.
         in_float32 = partial(checks.equals_plain, jobs.language_model(TINY_LLAMA, in_float32=True))
-        cases.append(Case("Inductor", in_float32, {"inductor": {}}, ("triton",)))
-        cases.append(Case("Inductor and CUDA graphs", checks.replays, {"inductor": {}}, ("triton",)))
+        cases.append(Case("Inductor", in_float32, {"inductor": {}}))
+        cases.append(Case("Inductor and CUDA graphs", checks.replays, {"inductor": {}}))
     return cases

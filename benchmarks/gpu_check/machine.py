@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import platform
+import shutil
+import sysconfig
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -98,6 +103,16 @@ def describe(rehearse: bool) -> str:
         hardware = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
         software += f", NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"
     return f"{hardware}. {software}. Plugins: {', '.join(auto.Strategy().registry.plugins)}."
+
+
+def lacking_for_inductor() -> list[str]:
+    """What Inductor needs on a GPU and this machine has not. Triton builds a Python extension to launch its kernels."""
+    found = {
+        "triton": find_spec("triton"),
+        "a C compiler": any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))),
+        "Python.h": Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists(),
+    }
+    return [name for name, is_there in found.items() if not is_there]
 
 
 def lacking_plugins(settings: dict[str, Any]) -> list[str]:

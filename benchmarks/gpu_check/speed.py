@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gpu_check.machine import Cluster, lacking_plugins
+from gpu_check.machine import Cluster, lacking_for_inductor, lacking_plugins
 from gpu_check.models import GPT2, LLAMA_1B, TINY_GPT2, TINY_LLAMA, LanguageModel, Shape, token_batch
 from meshpass import auto
 
@@ -65,8 +65,8 @@ def run(cluster: Cluster, match: Sequence[str], batch: int | None, peak_tflops: 
         shape = tiny if cluster.is_rehearsal else full
         samples = (batch or (2 if cluster.is_rehearsal else _samples_that_fit(most))) * cluster.ranks
         title = f"{model}, {samples} x {shape.seq}"
-        if lacking_plugins(CONTENDERS[name]) or (cluster.is_rehearsal and "inductor" in CONTENDERS[name]):
-            _print_row(title, name, "left out")
+        if lacks := _lacking(cluster, name):
+            _print_row(title, name, f"left out, for want of {', '.join(lacks)}")
             continue
         try:
             # A launch each, so that no contender meets another's memory or failure.
@@ -89,6 +89,15 @@ def run(cluster: Cluster, match: Sequence[str], batch: int | None, peak_tflops: 
             f"{losses[-1]:.3f}{'' if passed[-1] else ' FAILED: the losses differ'}",
         )
     return passed
+
+
+def _lacking(cluster: Cluster, name: str) -> list[str]:
+    compiles = "inductor" in CONTENDERS[name]
+    if cluster.is_rehearsal:  # The stand-ins cannot see into compiled kernels.
+        tools = ["a GPU"] * compiles
+    else:
+        tools = lacking_for_inductor() if compiles or name == COMPILED else []
+    return lacking_plugins(CONTENDERS[name]) + tools
 
 
 def _print_row(*cells: str) -> None:

@@ -1,5 +1,7 @@
 """Masks and repeated heads become `is_causal` and `enable_gqa` where that is the same, and only there."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,3 +130,21 @@ def test_on_cuda_heads_are_grouped_only_for_flash_attention():
     causal, padded = MASKS["comparison"][1], MASKS["padding"][1]
     assert grouped(torch.bfloat16, causal)
     assert not grouped(torch.float32, causal) and not grouped(torch.bfloat16, padded)
+
+
+def test_a_kernel_that_needs_it_gets_its_gradient_in_the_layout_of_its_result(monkeypatch):
+    """cuDNN's is the one. The CPU's stands in for it."""
+
+    def forward(model, x):
+        heads = model.a(x).unflatten(-1, (2, 2)).transpose(1, 2)
+        return (F.scaled_dot_product_attention(heads, heads, heads).flatten(1).sin()).sum()
+
+    def copies():
+        monkeypatch.setattr(tracing, "_traces", {})
+        plan = assert_equals_reference(lambda: sgd(Custom(forward, a=nn.Linear(4, 4)), None), DATA, ranks=1)
+        return plan.source(0).count("copy_(")
+
+    tracing, kernel = sys.modules["meshpass.kernels.trace"], torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    before = copies()
+    monkeypatch.setattr(tracing, "_ONE_GRADIENT_LAYOUT", {kernel.default})
+    assert copies() == before + 1

@@ -21,6 +21,14 @@ def test_a_tensor_passed_twice_stays_two_inputs():
     assert_equals_reference(make, [{"x": x, "labels": x}, {"x": x, "labels": other}], ranks=2)
 
 
+def test_ranks_whose_devices_have_different_numbers_run_one_program():
+    def forward(model, x, y):
+        device = torch.device("cpu", torch.distributed.get_rank() if torch.distributed.is_initialized() else 0)
+        return F.mse_loss(model.b(x) + torch.arange(3, device=device).cpu(), y)
+
+    assert_equals_reference(job(forward), batches(6), ranks=2, real=True)
+
+
 class ClippedProduct(torch.autograd.Function):
     """Its backward is not the derivative of its forward, nor linear, and it goes through numpy."""
 

@@ -88,6 +88,8 @@ def _import_call(builder: Builder, recording: Recording, sizes: Sizes, node: Nod
         return example
     kind = kind_of(node.target)
     named = name_arguments(node.target, args, kwargs)
+    if named.get("device") is not None:  # Ranks share a program, and each runs it on a GPU of its own.
+        named["device"] = torch.device(torch.device(named["device"]).type)
     if kind in _READS_STRIDES or named.get("generator") is not None:
         cause, remedy = (
             ("reads strides", "unfold or reshape") if kind in _READS_STRIDES else ("takes a generator", "seed")

@@ -17,6 +17,8 @@ from meshpass.ir.signature import call_arguments, freeze
 from meshpass.layout import Shape
 
 _CACHE_SIZE = 8192
+_ONE_GRADIENT_LAYOUT = {torch.ops.aten._scaled_dot_product_cudnn_attention.default}
+"""torch caches these kernels' backward plans without the strides of the gradient, so it is given the result's."""
 
 
 class UntraceableError(Exception):
@@ -189,9 +191,15 @@ class Trace:
                     outputs, seeds = zip(*pairs, strict=True)
                     leaves = [self._inputs[i] for i in wrt]
                     with recorder, torch.autograd.set_multithreading_enabled(False):
+                        if any(step.function in _ONE_GRADIENT_LAYOUT for step in self.steps):
+                            seeds = tuple(map(_laid_out_like, outputs, seeds))
                         gradients = torch.autograd.grad(outputs, leaves, seeds, retain_graph=True, allow_unused=True)
                 self._backwards[key] = BackwardTrace(slots, recorder.steps, recorder.slot(list(gradients)))
         return self._backwards[key]
+
+
+def _laid_out_like(result: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    return gradient if gradient.stride() == result.stride() else torch.empty_like(result).copy_(gradient)
 
 
 _traces: dict[Hashable, Trace] = {}

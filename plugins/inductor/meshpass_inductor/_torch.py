@@ -59,10 +59,11 @@ def compile_graph(
 
 def _checking_strides_once(function: GraphFunction) -> GraphFunction:
     """Inductor's code asserts the strides of each tensor that it is handed. Here they are the same in every call."""
-    if not isinstance(function, MethodType) or "assert_size_stride" not in function.__globals__:
+    names = getattr(function, "__globals__", {})
+    if not isinstance(function, MethodType) or "assert_size_stride" not in names:
         return function
     # Any builtin that takes all arguments and does nothing with them is cheaper to call than a lambda.
-    twin = FunctionType(function.__code__, {**function.__globals__, "assert_size_stride": "".format})
+    twin = FunctionType(function.__code__, {**names, "assert_size_stride": "".format})
     unchecked = MethodType(twin, function.__self__)
     current: GraphFunction = function
 
