@@ -99,6 +99,29 @@ def test_evaluation_and_prediction():
     torch.testing.assert_close(*both_ways(run, 2, {}), rtol=1e-9, atol=1e-9)
 
 
+@sweep
+@with_either_backend
+def test_the_planner_chooses_around_it():
+    plan = assert_equals_reference(decoder, BATCHES, {"planner": {"cluster": "h100"}} | ON, ranks=2)
+    assert ".run(" in plan.source(0)
+
+
+@sweep
+@with_either_backend
+def test_verify_passes_it_and_finds_a_wrong_graph():
+    def verdict():
+        return auto.verify(*decoder(torch.float32, 0.5), BATCHES[0], {"mesh": {"dp": 2}} | ON)
+
+    def off_by_a_percent(self, graph, examples):
+        function = right(self, graph, examples)
+        return lambda inputs: [one * 1.01 if one.ndim == 3 else one for one in function(inputs)]
+
+    right = Inductor.compile
+    assert (report := verdict()).ok, report
+    with patch.object(Inductor, "compile", off_by_a_percent):
+        assert not verdict().ok
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
