@@ -147,6 +147,12 @@ def test_draws_and_evaluation_are_as_without_a_back_end():
     assert not any(torch.Tag.nondeterministic_seeded in getattr(kernel, "tags", ()) for kernel in backend.kernels())
 
 
+def test_the_norm_and_the_clipping_factor_are_left_to_torchs_kernels():
+    with only_plugins(plain=(backend := Plain())):
+        plan = assert_equals_reference(regression, batches(6), {"max_grad_norm": 0.1}, ranks=2)
+    assert backend.calls and aten.sqrt.default not in backend.kernels() and "sqrt(" in plan.source(0)
+
+
 def test_a_refused_kernel_runs_between_graphs():
     class Picky(Plain):
         def takes(self, kernel):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from meshpass.ir import Op
+from meshpass.ir import Op, Phase
 from meshpass.runtime.calls import RESHAPES, Call, JobOrder, Memory, Var
 from meshpass.runtime.graphs import Graphs, Line
 from meshpass.runtime.lower_kernels import written_by
@@ -100,7 +100,7 @@ class Cutter:
             job.open.append(call)
             job.writable.difference_update(var.memory for var in call.read)
             job.put_away += 1
-        elif _is_view(call) or not self._fits(call):
+        elif _is_view(call) or _is_common_number(call, op) or not self._fits(call):
             job.end_run()
             job.done.append(call)
         else:
@@ -151,6 +151,11 @@ def _is_view(call: Call) -> bool:
         return False
     shares = any(var.memory is call.args[0].memory for var in call.made)
     return shares or call.function.is_view or call.function in RESHAPES
+
+
+def _is_common_number(call: Call, op: Op) -> bool:
+    """Ranks with different graphs must agree to the last bit on such numbers as the norm and the clipping factor."""
+    return op.phase is Phase.AFTER and all(var.meta and not var.meta.shape for var in (*call.read, *call.made))
 
 
 def _puts_away(call: Call) -> bool:
