@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ _INDEXED_SUMS = frozenset(
 
 _LOOKUPS = frozenset({"embedding", "index_select"})
 """Inductor may count a negative index from the end, where torch raises an error."""
+
+_DAMAGED_LIBRARY = re.compile(r"(\S+\.so): (?:file too short|invalid ELF header)")
 
 _OPTIONS = {
     # Without this, a fused kernel skips the roundings that the model or `amp` asks for.
@@ -55,4 +58,12 @@ class Inductor(CodeBackend):
                 f"inductor is on, but this host has no working C++ compiler; tried {missing}.\n"
                 "  Install g++, or name a compiler in the variable CXX, or remove the section inductor."
             )
-        return _torch.compile_graph(without_one_hot(graph), examples, options)
+        try:
+            return _torch.compile_graph(without_one_hot(graph), examples, options)
+        except Exception as error:
+            if damaged := _DAMAGED_LIBRARY.search(str(error)):
+                raise StrategyError(
+                    f"{damaged[1]} in Inductor's cache is damaged, as when a compile is killed.\n"
+                    "  Delete it or the whole cache, and start again."
+                ) from error
+            raise

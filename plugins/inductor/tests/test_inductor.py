@@ -1,5 +1,7 @@
 """Inductor on a few tiny graphs. tests/test_code_backends_together.py has the wide matrix."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,6 +38,13 @@ def test_a_missing_compiler_is_named_on_every_rank():
             engine.step(BATCH)
 
     simulate(run, 2)
+
+
+def test_a_damaged_file_in_the_cache_is_named(monkeypatch, tmp_path):
+    (library := tmp_path / "kernel.so").touch()
+    monkeypatch.setattr("meshpass_inductor._torch.compile_graph", lambda *_: ctypes.CDLL(str(library)))
+    with pytest.raises(auto.StrategyError, match=r"kernel.so in Inductor's cache is damaged(.|\n)*Delete it"):
+        auto.Engine(*job(), strategy={"inductor": {}}).step(BATCH)
 
 
 @pytest.mark.parametrize(
