@@ -21,6 +21,7 @@ from meshpass.runtime.products import OPERATORS
 aten = torch.ops.aten
 
 _PUTTING_AWAY = ("rt.accumulate", "rt.accumulate_product", "rt.accumulate_rows", "rt.add_rows", "rt.output")
+_CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _MOST_WAITING = 24
 """Calls that wait for the end of a run keep their operands alive, so a run ends when there are this many."""
 _LEAST_BLOCK_OPS = 16
@@ -180,6 +181,9 @@ def _unfit_memory(calls: list[Call], device: torch.device) -> set[Memory]:
             elsewhere.update(call.made)
         if not isinstance(call.function, str) and torch.Tag.inplace_view in call.function.tags:
             unfit.update(var.memory for var in call.read)
+        if call.function is _CPU_ATTENTION and call.args[0].tensor.dtype is torch.float64:
+            # torch 2.11 declares the log of the sums float32, and returns it in float64.
+            unfit.update(var.memory for var in call.made if var.tensor.dtype is not torch.float64)
         for var in (*call.read, *call.made):
             if var.meta and (var in elsewhere or var.meta.dtype.is_complex or 0 in var.meta.shape):
                 unfit.add(var.memory)
