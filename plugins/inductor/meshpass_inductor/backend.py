@@ -10,7 +10,7 @@ import torch
 
 from meshpass.plugin import CodeBackend, StrategyError
 from meshpass_inductor import _torch
-from meshpass_inductor.losses import without_one_hot
+from meshpass_inductor.losses import rewrite_losses
 
 _INDEXED_SUMS = frozenset(
     """
@@ -20,7 +20,7 @@ _INDEXED_SUMS = frozenset(
 )
 """Inductor would add these up with atomics, in no fixed order, and replicas would drift apart."""
 
-_LOOKUPS = frozenset({"embedding", "index_select"})
+_LOOKUPS = frozenset({"embedding", "index_select", "gather", "nll_loss2d_forward"})
 """Inductor may count a negative index from the end, where torch raises an error."""
 
 _DAMAGED_LIBRARY = re.compile(r"(\S+\.so): (?:file too short|invalid ELF header)")
@@ -59,7 +59,7 @@ class Inductor(CodeBackend):
                 "  Install g++, or name a compiler in the variable CXX, or remove the section inductor."
             )
         try:
-            return _torch.compile_graph(without_one_hot(graph), examples, options)
+            return _torch.compile_graph(rewrite_losses(graph), examples, options)
         except Exception as error:
             if damaged := _DAMAGED_LIBRARY.search(str(error)):
                 raise StrategyError(
