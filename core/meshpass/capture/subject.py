@@ -100,17 +100,17 @@ class Subject:
 
     def refuse_unsupported(self) -> None:
         """Raise for what a compiled step would silently leave out."""
-        owners: list[tuple[str, Any]] = [(path or "the model", module) for module, path in self.modules.items()]
+        hooked = [path or "the model" for module, path in self.modules.items() if has_backward_hooks([module], ())]
         for name, entry in self.tensors.items():
             if nn.parameter.is_lazy(entry.tensor):
                 raise CaptureError(f"{name} is not initialised yet.\n  Run one batch through the model first.")
-            owners.append((name, entry.tensor))
-        for name, owner in owners:
-            if has_backward_hooks([owner], ()) if isinstance(owner, nn.Module) else has_backward_hooks((), [owner]):
-                raise CaptureError(
-                    f"{name} has a backward hook, which a compiled step would never call.\n"
-                    "  Remove it. To change a gradient, use a torch.autograd.Function."
-                )
+            if has_backward_hooks((), [entry.tensor]):
+                hooked.append(name)
+        if hooked:
+            raise CaptureError(
+                f"{hooked[0]} has a backward hook, which a compiled step would never call.\n"
+                "  Remove it. To change a gradient, use a torch.autograd.Function."
+            )
 
     def refuse_shared_memory(self) -> None:
         """Two tensors over one memory would be trained as two, where plain PyTorch updates one."""

@@ -42,6 +42,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 _NAMES = (*_PRESETS, "host")
+_CALLS_PER_MESSAGE = {"cuda": 5, "cpu": 30}
 
 
 class Cluster(Options):
@@ -120,6 +121,11 @@ class Cluster(Options):
     def size(self) -> int | None:
         """The number of devices, if the description gives the number of nodes."""
         return self.nodes and self.nodes * self.devices_per_node
+
+    @property
+    def message_overhead(self) -> float:
+        """The host's seconds for starting a message and waiting for it."""
+        return _CALLS_PER_MESSAGE[self.device] * self.call_overhead
 
     def require_room_for(self, ranks: int) -> None:
         """Refuse a mesh of more ranks than the cluster has devices."""

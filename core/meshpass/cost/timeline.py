@@ -21,9 +21,6 @@ from meshpass.cost.transfers import members, staging, transfer_seconds
 from meshpass.cost.unrolled import Run, Unrolled
 from meshpass.ir import COLLECTIVES, POINT_TO_POINT, Op, Phase, Role
 
-_CALLS_PER_MESSAGE = {"cuda": 5, "cpu": 30}
-"""Starting a message and waiting for it take a host about as long as this many kernel calls."""
-
 
 class Span(NamedTuple):
     """A stretch of a rank's time. `kind` is the role of the ops that it computes, or `communication` beside them."""
@@ -147,9 +144,7 @@ class _Player:
             stretch.host += cluster.call_overhead
             if call in segment.starts:
                 staged = staging(op, rank, cluster)
-                stretch.host += (
-                    _CALLS_PER_MESSAGE[cluster.device] * staged.messages + len(op.results)
-                ) * cluster.call_overhead
+                stretch.host += staged.messages * cluster.message_overhead + len(op.results) * cluster.call_overhead
                 stretch.device += cluster.device_seconds(0, 2 * staged.nbytes, torch.float32)
                 fresh = 0 if op.kind == "all_reduce" else sum(local_bytes(value, rank) for value in op.results)
                 stretch.device += cluster.allocation_seconds(staged.nbytes + fresh)

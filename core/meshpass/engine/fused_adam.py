@@ -64,7 +64,7 @@ class FusedAdam:
             return False
         # Hashing a tensor runs Python, so the shares are worked out again only when one of these has been replaced.
         members = chain.from_iterable((group, *group["params"]) for group in optimizer.param_groups)
-        seen = [weights, *members, None, *optimizer.state]
+        seen = [weights, *members, None, *optimizer.state]  # None marks where the last group ends.
         if len(seen) != len(self._seen) or not all(map(is_, seen, self._seen)):
             self._seen, self._shares = seen, self._shares_of(weights)
         every_state = list(optimizer.state.values())

@@ -159,8 +159,9 @@ class LocalOptimizer:
             return False
         # Fused SGD leaves a new momentum buffer uninitialised if it skips. Zeros equal none, but for dampening.
         for group in (group for group in groups if group.get("momentum")):
-            for target in set(targets).intersection(group["params"]):
-                if state[target].get("momentum_buffer") is None:
+            updated = set(targets)
+            for target in group["params"]:
+                if target in updated and state[target].get("momentum_buffer") is None:
                     if group["dampening"]:
                         return False
                     dtype = torch.float32 if target.dtype is torch.float16 else target.dtype

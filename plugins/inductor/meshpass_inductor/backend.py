@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -48,9 +48,7 @@ class Inductor(CodeBackend):
     def takes(self, kernel: Any) -> bool:
         return kernel.overloadpacket.__name__ not in _INDEXED_SUMS | _LOOKUPS
 
-    def compile(
-        self, graph: torch.fx.GraphModule, examples: list[torch.Tensor]
-    ) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    def compile(self, graph: torch.fx.GraphModule, examples: list[torch.Tensor]) -> _torch.GraphFunction:
         on_cpu = all(example.device.type == "cpu" for example in examples)
         options = _OPTIONS | (_CPU_OPTIONS if on_cpu else {}) | self._options
         if on_cpu and (missing := _torch.missing_cpp_compiler(options)):

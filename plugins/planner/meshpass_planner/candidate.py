@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from meshpass.plugin import (
@@ -31,20 +32,17 @@ class Frame:
     splitting: Splitting
     own_axes: tuple[str, ...]
     with_axes: Mapping[str, Sequence[Choice]]
-    _annotations: dict[str, Any] | None = field(default=None, repr=False)
 
     @property
     def sizes(self) -> dict[str, int]:
         """The mesh, as a strategy gives it."""
         return dict(zip(self.mesh.dim_names, self.mesh.shape, strict=True))
 
-    @property
+    @cached_property
     def annotations(self) -> dict[str, Any]:
         """The entries that give the planner's own layouts."""
-        if self._annotations is None:
-            layouts = {axis: self.splitting.layouts[axis] for axis in self.own_axes}
-            self._annotations = as_annotations(self.splitting.graph, layouts, self.sizes)
-        return self._annotations
+        layouts = {axis: self.splitting.layouts[axis] for axis in self.own_axes}
+        return as_annotations(self.splitting.graph, layouts, self.sizes)
 
 
 @dataclass(eq=False, slots=True)

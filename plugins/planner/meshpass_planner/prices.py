@@ -26,9 +26,6 @@ from meshpass.plugin import (
 from meshpass_planner.graph import Graph, Layout, Link, Node, Option
 from meshpass_planner.options import pieces
 
-_CALLS_FOR_A_COLLECTIVE = {"cuda": 5, "cpu": 30}
-"""Starting a collective and waiting for it take the host about as long as this many kernel calls."""
-
 _AWKWARD = 4
 """A move that no annotation can name for every batch shape counts this many times over."""
 
@@ -140,8 +137,7 @@ class Prices:
     def collective_seconds(self, kind: str, nbytes: int) -> float:
         """The time of a collective along the axis, the host's included."""
         cluster = self._outline.cluster
-        host = _CALLS_FOR_A_COLLECTIVE[cluster.device] * cluster.call_overhead
-        return host + cluster.communication_seconds(kind, nbytes, self._group)
+        return cluster.message_overhead + cluster.communication_seconds(kind, nbytes, self._group)
 
     def _of_move(self, link: Link, move: Move) -> Cost:
         """The cost of a move, for one of the link's values."""
