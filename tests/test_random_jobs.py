@@ -6,6 +6,7 @@ import pytest
 import torch
 from random_jobs import draw, judge
 from random_jobs.running import with_plugins
+from random_jobs.user import draw_script, judge_script
 
 from meshpass.plugin import Builder, PrePass, hookimpl
 
@@ -19,6 +20,22 @@ def test_a_job_equals_the_reference_or_is_refused(seed):
     job = draw(seed)
     verdict = judge(job)
     assert verdict.kind != "fault", f"{job}\n\n{verdict.reason}\n{verdict.details}\nRun it with: make fuzz SEEDS={seed}"
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(12, 160))]
+)
+def test_a_script_that_acts_between_steps_equals_the_reference(seed):
+    verdict = judge_script(script := draw_script(seed), real=seed % 6 == 5)
+    assert verdict.kind == "equal", f"{script}\n{verdict.details}\nRun it with: make fuzz SEEDS={seed} ARGS=--user"
+
+
+def test_a_script_finds_guards_that_always_hold(monkeypatch):
+    script = replace(
+        draw_script(0), counts=False, actions=("do_step", "do_swap_a_module", "do_add_a_forward_hook", "do_step")
+    )
+    monkeypatch.setattr("meshpass.capture.guards.Guards.hold", lambda _: True)
+    assert judge_script(script).reason == "a wrong number"
 
 
 def test_a_seed_names_one_job():

@@ -18,9 +18,9 @@ from torch import nn
 from torch._functorch import config as functorch_config
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import _foreach_supported_types, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = [
     "FakeTensor",
@@ -30,12 +30,19 @@ __all__ = [
     "TreeSpec",
     "tree_flatten",
     "tree_leaves",
+    "tree_map",
     "tree_unflatten",
 ]
 
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+
+MODULE_INTERNALS = (
+    *("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks"),
+    *("_backward_hooks", "_backward_pre_hooks"),
+)
+"""The attributes of a module that every call of it depends on."""
 
 
 def schema(op: OpOverload) -> Any:
@@ -74,12 +81,31 @@ def fused_adam(
 
 def steps_unobserved(optimizer: torch.optim.Optimizer) -> bool:
     """Whether no hook or wrapper, other than a scheduler's, would notice a call of `step`."""
-    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    hooks = [getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post")]
+    hooks += [hook for hook in _global_optimizer_pre_hooks.values() if not hasattr(hook, "ignores_engines")]
     wrapper: Any = vars(optimizer).get("step")
     plain = wrapper is None or (
         hasattr(wrapper, "_wrapped_by_lr_sched") and wrapper.__wrapped__ is type(optimizer).step
     )
-    return plain and not any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+    return plain and not any((*hooks, _global_optimizer_post_hooks))
+
+
+@contextmanager
+def innermost_step_hooks(
+    optimizer: torch.optim.Optimizer, before: Callable[[], None], after: Callable[[], None]
+) -> Iterator[None]:
+    """Call these two right around the update itself, inside all of the user's hooks and wrappers."""
+    with (
+        optimizer.register_step_pre_hook(lambda *_: before()),
+        optimizer.register_step_post_hook(lambda *_: after()) as handle,
+    ):
+        optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+        yield
+
+
+def allow_foreach(kind: type) -> None:
+    """Let optimizers take their fast paths for parameters of this class."""
+    _foreach_supported_types.append(kind)  # type: ignore[arg-type]
 
 
 def note_stepped(optimizer: torch.optim.Optimizer) -> None:
@@ -120,6 +146,11 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
+def clear_fake_tensor_cache() -> None:
+    """torch remembers the result of every op on every shape, for the whole process."""
+    FakeTensorMode.cache.clear()
+
+
 def keep_fake_device_guard() -> None:
     """Call this on a lasting thread before short-lived ones use fake tensors.
 
@@ -134,9 +165,14 @@ def module_slots(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dic
     return module._parameters, module._buffers, module._modules
 
 
-def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """The dicts of the hooks that run around a module's `forward`, by handle number."""
-    return module._forward_pre_hooks, module._forward_hooks
+def global_forward_hooks() -> tuple[int, ...]:
+    """The handle numbers of the hooks that run around every module's `forward`."""
+    return (*nn.modules.module._global_forward_pre_hooks, *nn.modules.module._global_forward_hooks)
+
+
+def counted_momentum() -> AbstractContextManager[Any]:
+    """Have a batch norm with `momentum=None` keep its count of batches a tensor, where it would take `float` of it."""
+    return patch.object(nn.modules.batchnorm, "float", lambda count: count.double(), create=True)
 
 
 def has_backward_hooks(modules: Collection[nn.Module], tensors: Collection[torch.Tensor]) -> bool:

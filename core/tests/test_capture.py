@@ -234,15 +234,6 @@ def test_backward_hooks_are_refused_even_if_added_later(add_hook):
         engine.step(batch())
 
 
-def test_python_state_that_forward_changes_gets_a_warning():
-    def forward(model, x, y):
-        model.calls += 1
-        return model.a(x).sum() * model.calls
-
-    with pytest.warns(auto.MeshpassWarning, match="assigns to calls"):
-        auto.Engine(*job(forward, calls=lambda: 0)()).step(batch())
-
-
 def test_changed_settings_select_another_program():
     factor = 1.0
     model = Custom(
@@ -281,15 +272,7 @@ def test_settings_inside_containers_and_tensors_outside_the_model_are_followed()
         assert engine.step(ones) == expected
 
 
-def test_state_carried_in_a_dict_gets_a_warning_and_an_own_generator_is_refused():
-    def carries(model, x, y):
-        model.memory["last"] = model.a(x).detach()
-        return model.a(x).sum()
-
-    engine = auto.Engine(*job(carries, memory=dict)())
-    with pytest.warns(auto.MeshpassWarning, match="assigns to memory.last"):
-        engine.step(batch())
-    assert engine.model.memory == {}
+def test_a_generator_of_the_models_own_is_refused():
     with pytest.raises(auto.CaptureError, match="random numbers"):
         auto.Engine(*job(lambda m, x, y: m.a(x).sum() * m.dice.random(), dice=random.Random)()).step(batch())
 

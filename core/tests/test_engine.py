@@ -152,7 +152,7 @@ def test_two_engines_share_a_process_and_a_returned_loss_stays_put():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model: model.append(torch.nn.Tanh()), "modules or tensors changed"),
+        (lambda model: model.append(torch.nn.Linear(3, 3)), "modules or tensors changed.* 3.weight was added"),
         (lambda model: model.float(), "0.weight was replaced, reshaped or cast"),
         (lambda model: setattr(model[0], "bias", torch.nn.Parameter(torch.zeros(6).double())), "0.bias was replaced"),
     ],

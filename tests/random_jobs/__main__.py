@@ -7,10 +7,14 @@ import torch
 import typer
 
 from random_jobs import draw, judge
+from random_jobs.user import draw_script, judge_script
 
 
-def main(seeds: list[str], real: bool = False):
-    """Judge the jobs of SEEDS, each a number or START:STOP, on simulated or real ranks. Exits with 1 on a fault."""
+def main(seeds: list[str], real: bool = False, user: bool = False):
+    """Judge the jobs of SEEDS, each a number or START:STOP, on simulated or real ranks. Exits with 1 on a fault.
+
+    With --user, a job is a script that acts between its steps.
+    """
     torch.set_num_threads(1)
     numbers = []
     for text in seeds:
@@ -18,10 +22,10 @@ def main(seeds: list[str], real: bool = False):
         numbers += range(int(start), int(stop or int(start) + 1))
     counts = Counter()
     for seed in numbers:
-        job = draw(seed)
+        job = (draw_script if user else draw)(seed)
         if len(numbers) == 1:
             print(job)
-        verdict = judge(job, real)
+        verdict = (judge_script if user else judge)(job, real)
         counts[verdict.kind, verdict.reason] += 1
         print(f"{seed}: {verdict.kind} {verdict.reason}".strip(), flush=True)
         if len(numbers) == 1:

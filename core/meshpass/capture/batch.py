@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from meshpass._torch import TreeSpec, tree_flatten, tree_unflatten
+from meshpass._torch import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from meshpass.errors import BatchError
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
-_TENSOR = object()
 
 
 @dataclass(frozen=True)
@@ -23,22 +22,22 @@ class Batch:
 
     tensors: tuple[torch.Tensor, ...]
     names: tuple[str, ...]
-    _leaves: tuple[Any, ...]
+    constants: dict[str, Any]
+    _keys: tuple[str | None, ...]
     _structure: TreeSpec
 
     @classmethod
-    def of(cls, batch: Any) -> Batch:
-        """Read a tensor, a tuple or list, or a mapping."""
+    def of(cls, batch: Any, keywords: tuple[Collection[str], bool] = ((), True)) -> Batch:
+        """Read a tensor, a tuple or list, or a mapping. `keywords` are those of the model, as `Subject` has them."""
         if isinstance(batch, torch.Tensor):
             batch = (batch,)
         elif isinstance(batch, Mapping):
-            # Sorted, so that the order of the keys does not decide which program runs.
-            batch = {key: batch[key] for key in sorted(batch, key=str)}
+            batch = _as_forward_sees(batch, *keywords)
         elif isinstance(batch, list | tuple):
             batch = tuple(batch)
         else:
             raise BatchError(f"A {type(batch).__name__} is not a batch.\n  Pass a tuple or a mapping of tensors.")
-        leaves, structure = tree_flatten(batch)
+        leaves, structure = tree_flatten(batch, is_leaf=_is_sequence_of_constants)
         tensors = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
         for leaf in leaves:
             _check_leaf(leaf)
@@ -47,8 +46,10 @@ class Batch:
         flat = isinstance(batch, dict) and len(batch) == len(leaves)
         keys = [str(key) for key, entry in batch.items() if isinstance(entry, torch.Tensor)] if flat else []
         names = keys if len(keys) == len(tensors) else [f"batch.{i}" for i in range(len(tensors))]
-        others = tuple(_TENSOR if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
-        return cls(tensors, tuple(names), others, structure)
+        titles = list(map(str, batch)) if flat else [f"#{position}" for position in range(len(leaves))]
+        others = tuple(None if isinstance(leaf, torch.Tensor) else t for t, leaf in zip(titles, leaves, strict=True))
+        constants = {key: leaf for key, leaf in zip(others, leaves, strict=True) if key is not None}
+        return cls(tensors, tuple(names), constants, others, structure)
 
     @property
     def size(self) -> int:
@@ -84,24 +85,43 @@ class Batch:
         """The same structure and constants around other tensors."""
         return replace(self, tensors=tuple(tensors))
 
-    def unflatten(self) -> Any:
-        """The tuple or dict that the model and the loss take."""
-        remaining = iter(self.tensors)
-        return tree_unflatten([next(remaining) if leaf is _TENSOR else leaf for leaf in self._leaves], self._structure)
+    def unflatten(self, constants: Mapping[str, Any] | None = None) -> Any:
+        """The tuple or dict that the model and the loss take, optionally around other constants."""
+        remaining, given = iter(self.tensors), self.constants if constants is None else constants
+        return tree_unflatten([next(remaining) if key is None else given[key] for key in self._keys], self._structure)
 
     def signature(self, sizes: bool = True) -> Hashable:
-        """All that a program depends on, or all but the sizes. It is equal across processes for like batches."""
-        constants = tuple("tensor" if leaf is _TENSOR else _constant_key(leaf) for leaf in self._leaves)
-        return (
-            tuple((tuple(t.shape) if sizes else t.ndim, t.dtype) for t in self.tensors),
-            constants,
-            str(self._structure),
-        )
+        """Its structure, dtypes and sizes, or all but the sizes. It is equal across processes for like batches."""
+        types = tuple((tuple(t.shape) if sizes else t.ndim, t.dtype) for t in self.tensors)
+        return types, self._keys, str(self._structure)
+
+    def comparable(self, keys: Collection[str]) -> list[tuple[str, Hashable]]:
+        """These constants, in a form that is equal across processes for equal ones."""
+        return [(key, _constant_key(value)) for key, value in self.constants.items() if key in keys]
 
     def describe(self) -> str:
         """Names, dtypes and shapes, for messages."""
         parts = [f"{n}: {str(t.dtype)[6:]}{list(t.shape)}" for n, t in zip(self.names, self.tensors, strict=True)]
-        return ", ".join(parts + [repr(leaf)[:40] for leaf in self._leaves if leaf is not _TENSOR][:8])
+        return ", ".join(parts + [repr(leaf)[:40] for leaf in self.constants.values()][:8])
+
+
+def is_text_column(entry: Any) -> bool:
+    """Whether an entry is a list of strings, as collating a dataset's names or raw text gives."""
+    return isinstance(entry, list | tuple) and bool(entry) and isinstance(entry[0], str)
+
+
+def _as_forward_sees(batch: Mapping[Any, Any], named: Collection[str], takes_others: bool) -> dict[Any, Any]:
+    """Keys that `forward` names are sorted, so that their order chooses no program. The others keep theirs."""
+    others = [key for key in batch if key not in named]
+    if not takes_others:
+        others = [key for key in others if key == "labels" or not is_text_column(batch[key])]
+    return {key: batch[key] for key in (*sorted(key for key in batch if key in named), *others)}
+
+
+def _is_sequence_of_constants(item: Any) -> bool:
+    if type(item) not in (list, tuple) or not item or isinstance(item[0], torch.Tensor):
+        return False
+    return all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(item))
 
 
 def _check_leaf(leaf: Any) -> None:
@@ -124,8 +144,5 @@ def _constant_key(leaf: Any) -> Hashable:
         return repr(leaf)
     try:
         return pickle.dumps(leaf)
-    except Exception:
-        raise BatchError(
-            f"The batch holds a {type(leaf).__name__}, which cannot be compared between steps.\n"
-            "  Make it an attribute of the model."
-        ) from None
+    except Exception:  # What the model reads of it shows in the program, which the ranks compare too.
+        return type(leaf).__qualname__

@@ -6,15 +6,17 @@ import copy
 from collections import deque
 from collections.abc import Collection, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from meshpass.capture.annotations import LAYOUT_ATTRIBUTE
-from meshpass.capture.batch import Batch
+from meshpass.capture.batch import Batch, is_text_column
 from meshpass.capture.canonical import canonicalize
 from meshpass.capture.export import Export, export
-from meshpass.capture.fingerprint import Fingerprint
+from meshpass.capture.guards import Guards, Opened, StandInError
+from meshpass.capture.guards.numbers import is_number
 from meshpass.capture.importer import import_graph
 from meshpass.capture.recording import Recording
 from meshpass.capture.sizes import Sizes
@@ -43,18 +45,38 @@ class Captured:
     output: OutputForm | None
     requests: dict[str, str]
     warnings: list[str]
+    source: Capture
     layouts: dict[str, tuple[ProcessMesh | None, Spec]] = field(default_factory=dict)
     reads_mesh: bool = False
 
 
+@dataclass(eq=False)
+class Capture:
+    """An export, with what it was made for. `guards` hold it against one copy of the model."""
+
+    key: Hashable
+    shapes: list[Shape]
+    export: Export
+    guards: Guards
+
+
 class Capturer:
-    """Captures one model, and leaves it untouched."""
+    """Captures one model, and leaves it untouched.
+
+    A value is a constant of the program until it is seen to change. From then on it is an input, if it can be.
+    """
 
     def __init__(self, subject: Subject, mesh: ProcessMesh, device: torch.device) -> None:
         self.subject, self._mesh, self._device = subject, mesh, device
-        self.fingerprint = Fingerprint(subject)
         self._exported: list[Task] = []
-        self._kept: deque[tuple[Hashable, list[Shape], Export]] = deque(maxlen=_KEPT_EXPORTS)
+        self._kept: deque[Capture] = deque(maxlen=_KEPT_EXPORTS)
+        self._constants: dict[str, Any] = {}
+        self._inputs: dict[str, bool | None] = {}
+        """The paths of values that have changed: True once a capture has taken one as an input, False if it cannot."""
+        self._entries: dict[str, bool] = {}
+        """For entries of the batch that change, whether they may be unread."""
+        self.changed: list[str] = []
+        """The paths whose change caused the last export."""
 
     @property
     def exports(self) -> int:
@@ -67,26 +89,97 @@ class Capturer:
         other._mesh = mesh
         return other
 
+    def see(self, batch: Batch) -> None:
+        """Have the guards look at this batch's constants."""
+        if self._constants or batch.constants:
+            self._constants.clear()
+            self._constants.update(batch.constants)
+
+    def forget(self) -> None:
+        """Drop every capture, because the model's tensors are others now."""
+        self._kept.clear()
+
+    def share(self, theirs: Capture) -> Capture | None:
+        """A capture made on this model or, if it fits, on another copy of it, as simulated ranks have."""
+        if theirs.guards.subject is self.subject:
+            return theirs
+        made = theirs.export
+        ours = replace(theirs, guards=Guards(made.assumptions, self.subject, self._constants))
+        if not made.assumptions.writes.is_portable or not ours.guards.agree_with(theirs.guards):
+            return None
+        if not any(kept.export is made for kept in self._kept):
+            self._keep(ours)
+        return ours
+
     def capture(self, batch: Batch, task: Task, trainable: Collection[str]) -> Captured:
         """The forward program of a task on a batch of these shapes."""
         self.subject.refuse_unsupported()
-        key = (batch.signature(sizes=False), task, frozenset(trainable), self.fingerprint.read())
+        self.see(batch)
+        key = (batch.signature(sizes=False), task, frozenset(trainable))
         shapes = [tuple(tensor.shape) for tensor in batch.tensors]
-        alike = [(seen, made) for known, seen, made in self._kept if known == key]
-        for _, made in alike:
-            holds = made.recording.mesh == self._mesh or not made.recording.mesh_was_read
-            if holds and (sizes := _sizes_in(made, shapes)):
-                return self._specialise(made, sizes, batch, trainable)
-        for open_dims in dict.fromkeys((self._open_dims(batch, [seen for seen, _ in alike]), ())):
-            # Not all code runs on symbolic sizes. A fault of the model's shows again with fixed ones.
-            with suppress(*[MeshpassError] * bool(open_dims)):
-                self._exported.append(task)
-                made = export(self.subject, batch, task, trainable, Recording(self._mesh, self._device), open_dims)
+        alike = [kept for kept in self._kept if kept.key == key]
+        holding = [kept for kept in alike if kept.guards.hold()]
+        for kept in reversed(holding):
+            recording = kept.export.recording
+            if (recording.mesh == self._mesh or not recording.mesh_was_read) and (
+                sizes := _sizes_in(kept.export, shapes)
+            ):
+                return self._specialise(kept, sizes, batch, trainable)
+        self._note_changes(batch, alike[-1] if alike and not holding else None)
+        open_dims = self._open_dims(batch, [kept.shapes for kept in alike])
+        wanted = frozenset(path for path, works in self._inputs.items() if works is not False)
+        proven = frozenset(path for path in wanted if self._inputs[path])
+        attempts = list(dict.fromkeys([(open_dims, wanted), ((), wanted), ((), proven), ((), frozenset())]))
+        for dims, inputs in attempts:
+            # Not all code runs on symbolic sizes or stand-ins. A fault of the model's shows again without them.
+            with suppress(*[MeshpassError] * bool(dims or inputs)):
+                made = self._export(batch, task, trainable, dims, inputs)
                 if sizes := _sizes_in(made, shapes):
-                    captured = self._specialise(made, sizes, batch, trainable)
-                    self._kept.append((key, shapes, made))
+                    kept = Capture(key, shapes, made, Guards(made.assumptions, self.subject, self._constants))
+                    captured = self._specialise(kept, sizes, batch, trainable)
+                    self._inputs.update({path: path in inputs for path in wanted})
+                    self._keep(kept)
                     return captured
         raise CaptureError("The captured graph does not fit the batch that it was captured on.")
+
+    def _keep(self, kept: Capture) -> None:
+        self._kept.append(kept)
+        assumed = kept.export.assumptions
+        for path in assumed.opened | assumed.writes.tensor_paths:
+            self._inputs.setdefault(path, None)
+
+    def _note_changes(self, batch: Batch, last: Capture | None) -> None:
+        changes = last.guards.changes() if last else {}
+        self.changed[:] = changes
+        for path, pair in changes.items():
+            if all(map(is_number, pair)) or all(isinstance(value, torch.Tensor) for value in pair):
+                self._inputs.setdefault(path, None)
+        for key, entry in batch.constants.items():
+            path = f"batch[{key!r}]"
+            if is_text_column(entry) or any(path in changed for changed in changes):
+                self._entries.setdefault(path, True)
+
+    def _export(
+        self,
+        batch: Batch,
+        task: Task,
+        trainable: Collection[str],
+        dims: Collection[tuple[int, int]],
+        inputs: frozenset[str],
+    ) -> Export:
+        while True:
+            self._exported.append(task)
+            opened = Opened(inputs, frozenset(path for path, may_be_unread in self._entries.items() if may_be_unread))
+            try:
+                return export(self.subject, batch, task, trainable, Recording(self._mesh, self._device), dims, opened)
+            except StandInError as error:
+                self._entries[error.path] = False
+            except CaptureError:
+                # C code refuses a stand-in without using it.
+                present = opened.unread & {f"batch[{key!r}]" for key in batch.constants}
+                if dims or inputs or not present:
+                    raise
+                self._entries.update(dict.fromkeys(present, False))
 
     def _open_dims(self, batch: Batch, seen: list[list[Shape]]) -> tuple[tuple[int, int], ...]:
         """The dims that have varied, or are likely to. Torch treats sizes 0 and 1 as special, so those stay fixed."""
@@ -103,9 +196,9 @@ class Capturer:
             varied |= {(i, 1) for i in tokens} | {(i, 0) for i, rows in enumerate(batch.per_sample) if rows}
         return tuple(sorted((i, dim) for i, dim in varied if batch.tensors[i].shape[dim] > 1))
 
-    def _specialise(self, made: Export, sizes: Sizes, batch: Batch, trainable: Collection[str]) -> Captured:
-        program = Program(self._mesh)
-        captured = Captured(program, made.output, made.recording.requests, made.warnings)
+    def _specialise(self, kept: Capture, sizes: Sizes, batch: Batch, trainable: Collection[str]) -> Captured:
+        program, made = Program(self._mesh), kept.export
+        captured = Captured(program, made.output, made.recording.requests, made.assumptions.warnings, kept)
         captured.reads_mesh = made.recording.mesh_was_read
         for name, entry in self.subject.tensors.items():
             value = Value(name, tuple(entry.tensor.shape), entry.tensor.dtype)

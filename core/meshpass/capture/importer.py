@@ -10,8 +10,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from meshpass._torch import FakeTensor, OpOverload
-from meshpass.capture.export import DATA_DEPENDENT_REMEDY, Export
+from meshpass._torch import FakeTensor, OpOverload, tree_leaves
+from meshpass.capture.export import Export
+from meshpass.capture.failures import DATA_DEPENDENT_REMEDY
 from meshpass.capture.recording import Annotation, Recording
 from meshpass.capture.sizes import Sizes, UnknownSizeError
 from meshpass.capture.watcher import SITE_KEY
@@ -84,9 +85,9 @@ def _import_call(builder: Builder, recording: Recording, sizes: Sizes, node: Nod
             f"The model uses {node.target} {builder.origin}, which cannot be split or differentiated here.\n"
             "  Write it with ordinary torch ops, or wrap it in a torch.autograd.Function."
         )
-    if not types:  # An assertion that export added.
-        return example
     kind = kind_of(node.target)
+    if not types and kind != "aten._assert_async":  # A check of shapes, which hold for the whole program.
+        return example
     named = name_arguments(node.target, args, kwargs)
     if named.get("device") is not None:  # Ranks share a program, and each runs it on a GPU of its own.
         named["device"] = torch.device(torch.device(named["device"]).type)
@@ -101,13 +102,27 @@ def _import_call(builder: Builder, recording: Recording, sizes: Sizes, node: Nod
             "  Use track_running_stats=False, which is the default."
         )
     if kind != "meshpass.mark":
-        results = iter(builder.create(kind, types, None, node.target, **named).results)
+        op = builder.create(kind, types, None, node.target, **named)
+        results = iter(op.results)
+        if node.target.namespace != "aten":
+            op.tags["operand.dim_orders"] = _dim_orders(node, sizes)
     elif isinstance(note := recording.marks[named["index"]], Annotation):
         return [builder.annotate(named["tensors"][0], note.mesh, note.placements, note.spread)]
     else:
         return builder.create("function", types, inputs=named["tensors"], call=note).results
     values = [next(results) if isinstance(entry, torch.Tensor) else entry for entry in examples]
     return values if several else values[0]
+
+
+def _dim_orders(node: Node, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
+    """For each operand, its dims from the outermost in memory. A kernel from outside torch may rely on that."""
+    assert isinstance(node.target, OpOverload)
+    named = name_arguments(node.target, node.args, node.kwargs)
+    examples = [given.meta.get("val") for given in tree_leaves(named) if isinstance(given, Node)]
+    strides = [list(map(sizes.of, t.stride())) for t in examples if isinstance(t, torch.Tensor)]
+    return tuple(
+        tuple(sorted(range(len(steps)), key=lambda dim: -steps[dim] if all(steps) else 0)) for steps in strides
+    )
 
 
 def _write_back(builder: Builder, written: dict[Any, Value]) -> None:

@@ -16,7 +16,8 @@ import torch
 
 from meshpass.errors import CaptureError
 from meshpass.ir import Origin
-from meshpass.layout import Placement, ProcessMesh, Shape
+from meshpass.kernels import Meta
+from meshpass.layout import Placement, ProcessMesh
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NOT_USER_CODE = (
@@ -24,6 +25,7 @@ _NOT_USER_CODE = (
     os.path.join(_PACKAGE, "capture") + os.sep,
     os.path.join(_PACKAGE, "_torch.py"),
     os.path.join(sysconfig.get_path("stdlib"), "contextlib.py"),
+    "<eval_with_key",
 )
 
 
@@ -64,7 +66,7 @@ class FunctionCall:
 
     name: str
     run: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
-    results: tuple[tuple[Shape, torch.dtype], ...]
+    results: tuple[Meta, ...]
     device: torch.device
 
     def __repr__(self) -> str:
@@ -152,7 +154,7 @@ def _mark_results(tensors: list[torch.Tensor], index: int) -> list[torch.Tensor]
     recording = current.get()
     note = recording.marks[index] if recording else None
     if isinstance(note, FunctionCall):
-        return [torch.empty(shape, dtype=dtype, device=note.device) for shape, dtype in note.results]
+        return [torch.empty_strided(m.shape, m.stride, dtype=m.dtype, device=note.device) for m in note.results]
     return [torch.empty_like(tensor) for tensor in tensors]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -17,14 +18,24 @@ from torch.utils.checkpoint import CheckpointFunction
 from meshpass._torch import (
     FakeTensor,
     checkpoint_regions,
+    counted_momentum,
     intercepted_functions,
     is_in_function_forward,
     real_tensors,
     storage_id,
+    tree_map,
     version,
 )
 from meshpass.capture.annotations import RECOMPUTE_ATTRIBUTE
+from meshpass.capture.failures import note_what_torch_says
+from meshpass.capture.guards import Observer
+from meshpass.capture.guards.numbers import Number
+from meshpass.capture.guards.operands import call_with_numbers
+from meshpass.capture.mended import MENDED
+from meshpass.capture.placeholders import Placeholder
 from meshpass.capture.recording import FunctionCall, Recording, Site
+from meshpass.errors import CaptureError, MeshpassError
+from meshpass.kernels import Meta, laid_out_as, zeros_like
 
 SITE_KEY = "meshpass_site"
 
@@ -40,47 +51,79 @@ _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 class Watcher(TorchFunctionMode):
     """Sees each torch call of the model: notes its site, and makes `no_grad` explicit as `detach`."""
 
-    def __init__(self, recording: Recording, stand_ins: Mapping[int, torch.Tensor]) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        observer: Observer,
+        stand_ins: Sequence[tuple[torch.Tensor, torch.Tensor]],
+        aliased: Mapping[int, str],
+    ) -> None:
         super().__init__()
-        self._recording = recording
-        self._stand_ins = stand_ins
+        self.recording, self._observer, self._aliased = recording, observer, aliased
+        self._stand_ins = {id(real): fake for real, fake in stand_ins}
+        self._originals = {id(fake): real for real, fake in stand_ins}
         self._inside_call = False
         self._detached: dict[int, torch.Tensor] = {}
         self._widened: dict[tuple[int, Any], torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self._observer.paused():
+            return self._trace(func, *_map_tensors((args, kwargs or {}), self._traced))
+
+    def _traced(self, tensor: torch.Tensor) -> torch.Tensor:
         # A closure may hold a parameter itself, rather than reach it through its module.
-        args, kwargs = _map_tensors((args, kwargs or {}), lambda t: self._stand_ins.get(id(t), t))
+        if (stand_in := self._stand_ins.get(id(tensor))) is not None:
+            return stand_in
+        if isinstance(tensor, Placeholder):
+            raise CaptureError(tensor.why)
+        if id(tensor) in self._aliased:
+            raise CaptureError(
+                f"{self._aliased[id(tensor)]} are different tensors that share memory.\n"
+                "  Take the view in forward, or clone it."
+            )
+        if not isinstance(tensor, FakeTensor):
+            self._observer.touched.add(id(tensor))
+        return tensor
+
+    def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             attribute = getattr(func.__self__, "__name__", "")
             if attribute == "data" and name == "__set__":
-                raise self._recording.refusal("assigns to .data", "Use copy_ on a buffer instead.")
+                raise self.recording.refusal("assigns to .data", "Use copy_ on a buffer instead.")
+            if attribute == "requires_grad" and name == "__get__" and id(args[0]) in self._originals:
+                self._observer.assumptions.reads_flags = True  # A stand-in's says whether this task trains it.
+                return self._originals[id(args[0])].requires_grad
             if attribute == "data":
                 func, name = torch.Tensor.detach, "detach"
             elif attribute not in _VIEW_PROPERTIES:
                 return func(*args, **kwargs)
         if name in _NEEDS_AUTOGRAD:
-            raise self._recording.refusal(f"calls {name}, which a compiled step would drop,", _NEEDS_AUTOGRAD[name])
+            raise self.recording.refusal(f"calls {name}, which a compiled step would drop,", _NEEDS_AUTOGRAD[name])
         if is_in_function_forward():
-            raise self._recording.refusal(
+            raise self.recording.refusal(
                 f"uses an autograd.Function, whose backward cannot be kept on torch {torch.__version__},",
                 "Use a release of torch that Meshpass supports, or a torch.library.custom_op.",
             )
-        sites = self._recording.sites
+        sites = self.recording.sites
         sites.append(
-            Site(self._recording.origin(name.strip("_")), self._tags(name, args, kwargs), self._recording.op_mesh)
+            Site(self.recording.origin(name.strip("_")), self._tags(name, args, kwargs), self.recording.op_mesh)
         )
         self._inside_call = True
         try:
             with torch.fx.traceback.annotate({SITE_KEY: len(sites) - 1}):
                 return self._call(func, name, args, kwargs)
+        except MeshpassError:
+            raise
+        except Exception as error:
+            note_what_torch_says(error, func, args, kwargs)
+            raise
         finally:
             self._inside_call = False
 
     def _tags(self, name: str, args: Any, kwargs: Any) -> dict[str, Any]:
         """`x.float()` on a float32 tensor leaves no op, so the module's later uses of `x` get `autocast.float32`."""
-        tags = self._recording.tags
+        tags = self.recording.tags
         scope = tags.get("module.calls", ())[-1:]
         tensors: list[torch.Tensor] = []
         _map_tensors(args, tensors.append)
@@ -96,15 +139,17 @@ class Watcher(TorchFunctionMode):
         if in_place and name not in ("requires_grad_", "detach_") and args and isinstance(args[0], FakeTensor):
             hidden = not torch.is_grad_enabled() and args[0].requires_grad
             if hidden or storage_id(args[0]) in self._detached:
-                raise self._recording.refusal(
+                raise self.recording.refusal(
                     "changes a tensor that needs a gradient in place, where autograd cannot see it,",
                     "Compute a new tensor, as in x + (changed - x).detach(), or change weights between steps.",
                 )
         if name == "detach":
             return self._detach(args[0])
-        if torch.is_grad_enabled():
-            return func(*args, **kwargs)
-        args, kwargs = _map_tensors((args, kwargs), lambda t: self._detach(t) if t.requires_grad else t)
+        if not torch.is_grad_enabled():
+            args, kwargs = _map_tensors((args, kwargs), lambda t: self._detach(t) if t.requires_grad else t)
+        func = MENDED.get(func, func)
+        if any(type(leaf) is Number for leaf in _leaves((args, kwargs))):
+            return call_with_numbers(func, args, kwargs, self._observer.assumptions.inputs)
         return func(*args, **kwargs)
 
     def _detach(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -119,46 +164,57 @@ class Watcher(TorchFunctionMode):
     def apply_function(self, function: Any, real_apply: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Keep an `autograd.Function` as one op, so that its own backward is the one that runs."""
         if function is CheckpointFunction:
-            with self._recording.recompute_region():
+            with self.recording.recompute_region():
                 results = args[0](*args[2:])
             # Torch would view an argument that comes back as it is, with gradients off.
             return _map_tensors(results, lambda t: t.view_as(t) if any(t is arg for arg in args) else t)
         nested: list[torch.Tensor] = []
         _map_tensors([arg for arg in args if not isinstance(arg, torch.Tensor)], nested.append)
         if nested:
-            raise self._recording.refusal(f"passes {function.__name__} a list of tensors", "Pass them one by one.")
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+            raise self.recording.refusal(f"passes {function.__name__} a list of tensors", "Pass them one by one.")
+        with self._observer.paused():
+            return self._mark_function(function.__name__, real_apply, args)
+
+    def _mark_function(self, name: str, real_apply: Callable[..., Any], args: Sequence[Any]) -> Any:
+        tensors = [self._traced(arg) for arg in args if isinstance(arg, torch.Tensor)]
+        metas, inputs = list(map(_meta_of, tensors)), self._observer.assumptions.inputs
         constants = [(isinstance(arg, torch.Tensor), None if isinstance(arg, torch.Tensor) else arg) for arg in args]
 
-        def call(given: Sequence[torch.Tensor]) -> Any:
-            remaining = iter(given)
-            return real_apply(*(next(remaining) if is_tensor else arg for is_tensor, arg in constants))
+        def call(given: Sequence[torch.Tensor], is_example: bool = False) -> Any:
+            def real(item: Any) -> Any:
+                if type(item) is not Number:
+                    return item
+                return item.value if is_example else item.formula.at(inputs.values)
+
+            # Its kernel may walk memory in order, so it gets the strides that plain PyTorch would give it.
+            remaining = map(laid_out_as, given, metas)
+            return real_apply(*(next(remaining) if is_tensor else tree_map(real, arg) for is_tensor, arg in constants))
 
         def run(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             return [entry for entry in _as_tuple(call(given)) if isinstance(entry, torch.Tensor)]
 
-        example = self._example_results(function.__name__, call, tensors)
-        shapes = tuple((tuple(t.shape), t.dtype) for t in _as_tuple(example) if isinstance(t, torch.Tensor))
-        made = iter(self._recording.mark(FunctionCall(function.__name__, run, shapes, self._recording.device), tensors))
+        inputs.passed += [leaf.formula for leaf in _leaves(args) if type(leaf) is Number]
+        example = self._example_results(name, partial(call, is_example=True), metas)
+        shapes = tuple(_meta_of(t) for t in _as_tuple(example) if isinstance(t, torch.Tensor))
+        made = iter(self.recording.mark(FunctionCall(name, run, shapes, self.recording.device), tensors))
         results = tuple(next(made) if isinstance(entry, torch.Tensor) else entry for entry in _as_tuple(example))
         return results if isinstance(example, tuple) else results[0]
 
-    def _example_results(self, name: str, call: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
-        types = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+    def _example_results(self, name: str, call: Callable[..., Any], metas: Sequence[Meta]) -> Any:
         self._inside_call = True
         try:
             with real_tensors():
                 try:
-                    examples = [torch.zeros(shape, dtype=dtype, device="meta") for shape, dtype in types]
+                    examples = [zeros_like(meta, torch.device("meta")) for meta in metas]
                     results = call(examples)
                 except Exception:  # It may need real data: numpy, or a kernel of its own.
-                    examples = [torch.zeros(s, dtype=dtype, device=self._recording.device) for s, dtype in types]
+                    examples = [zeros_like(meta, self.recording.device) for meta in metas]
                     results = call(examples)
                 changed = any(version(example) for example in examples)
         finally:
             self._inside_call = False
         if changed:
-            raise self._recording.refusal(f"calls {name}, which changes an argument in place,", "Return a new tensor.")
+            raise self.recording.refusal(f"calls {name}, which changes an argument in place,", "Return a new tensor.")
         return results
 
 
@@ -173,6 +229,18 @@ def decomposed(exported: ExportedProgram) -> ExportedProgram:
             vars(subgraph)["forward"] = torch.fx.Interpreter(subgraph).run
     functional: ExportedProgram = exported.run_decompositions({})
     return functional
+
+
+def _meta_of(tensor: torch.Tensor) -> Meta:
+    return Meta(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), tensor.dtype)
+
+
+def _leaves(item: Any) -> Iterator[Any]:
+    if type(item) in (list, tuple, dict):
+        for entry in item.values() if isinstance(item, dict) else item:
+            yield from _leaves(entry)
+    else:
+        yield item
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:
@@ -190,11 +258,9 @@ def _map_tensors(item: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
 
 
 @contextmanager
-def watching(
-    recording: Recording, paths: Mapping[nn.Module, str], stand_ins: Mapping[int, torch.Tensor]
-) -> Iterator[None]:
+def watching(watcher: Watcher, paths: Mapping[nn.Module, str]) -> Iterator[None]:
     """Watch torch calls, module calls, autograd functions, checkpoints and autocast regions."""
-    watcher = Watcher(recording, stand_ins)
+    recording = watcher.recording
     open_scopes: list[ExitStack] = []
 
     def enter_module(module: nn.Module, _args: Any) -> None:
@@ -222,6 +288,7 @@ def watching(
         hooks.register_module_forward_pre_hook(enter_module),
         hooks.register_module_forward_hook(lambda *_: open_scopes.pop().close(), always_call=True),
         patch.multiple(torch.autocast, __enter__=enter_autocast, __exit__=leave_autocast),
+        counted_momentum(),
         checkpoint_regions(recording.recompute_region),
         intercepted_functions(watcher.apply_function, watcher.is_in_model_code),
         torch.fx.traceback.preserve_node_meta(),

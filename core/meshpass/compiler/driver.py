@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from meshpass.capture import Batch, Captured, Capturer, Task
+from meshpass.capture import Batch, Capture, Captured, Capturer, Task
 from meshpass.capture.subject import OutputForm
 from meshpass.compiler.annotate import apply_annotations, check_meshes
 from meshpass.compiler.complete import complete
+from meshpass.compiler.cutting import refuse_references_across_samples, uncuttable
 from meshpass.compiler.differentiate import differentiate
 from meshpass.compiler.exact_random import make_draws_exact
 from meshpass.compiler.garbage import collector_paused
@@ -23,8 +24,9 @@ from meshpass.compiler.partition import RankClass
 from meshpass.compiler.pass_runner import Passes, settle
 from meshpass.compiler.sample_flow import SampleFlow
 from meshpass.compiler.update import append_update, expand_grad_norm
-from meshpass.errors import CompileError, StrategyError
+from meshpass.errors import CaptureError, CompileError, StrategyError
 from meshpass.hooks import BATCH_AXIS, Context, Strategy
+from meshpass.hooks.strategy import rules_of
 from meshpass.ir import Op, OpDist, Program, RankProgram, verify
 from meshpass.layout import DistAttr, ProcessMesh, Shard, chunk
 from meshpass.rules import RuleTable
@@ -68,6 +70,7 @@ class Compiled:
     Attributes:
         mixing_op: the op for whose sake micro-batches are averaged rather than summed exactly.
         without_rule: the ops that run on whole operands for want of a rule.
+        captures: what the step was compiled from. The first is of the whole batch.
         history: the first segment's IR after each pass, if the request was to record it.
     """
 
@@ -79,6 +82,7 @@ class Compiled:
     decisions: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    captures: list[Capture] = field(default_factory=list)
     history: History = field(default_factory=History)
 
 
@@ -86,12 +90,12 @@ class Compiled:
 def compile_step(request: Request) -> Compiled:
     """Capture, rewrite, partition and check one training step."""
     whole = _capture(request, request.batch)
-    compiled = Compiled(output=whole.output, decisions=dict(request.decisions))
+    compiled = Compiled(output=whole.output, decisions=dict(request.decisions), captures=[whole.source])
     compiled.warnings += whole.warnings
     if request.task == "train":
         compiled.decisions[_HAS_TRAINED] = True
     strategy = _with_requested_sections(request.strategy, whole, compiled.warnings)
-    context = Context(strategy, strategy.registry.rules(), request.device, compiled.notes, compiled.decisions)
+    context = Context(strategy, rules_of(strategy), request.device, compiled.notes, compiled.decisions)
     history = compiled.history = History(request.record_passes)
     history.note("capture", whole.program)
     passes = Passes(context, history)
@@ -137,7 +141,7 @@ def draft_step(request: Request, without: Collection[str]) -> Draft:
     program, addresses = captured.program, captured.program.addresses()
     _annotated(request, captured)
     strategy = _with_requested_sections(request.strategy, captured, [])
-    rules = strategy.registry.rules()
+    rules = rules_of(strategy)
     mixing_op = SampleFlow(program, rules, request.batch.size, request.batch.per_sample).mixing_op()
     as_one_micro_batch(program)
     program.needs_whole_update = request.needs_whole_update
@@ -186,7 +190,7 @@ def _micro_batch_builder(
     compiled.mixing_op = flow.mixing_op()
     if compiled.mixing_op is None:
         return ExactSplit(flow).build
-    batch.require_only_samples(f"{compiled.mixing_op} makes it necessary to cut the batch itself")
+    batch.require_only_samples(f"under accumulate_steps {compiled.mixing_op} makes it necessary to cut each")
     compiled.warnings.append(
         f"{compiled.mixing_op} mixes the samples of a batch, or has no rule to show that it does not, so each "
         "micro-batch is computed alone and the results are averaged, as in plain gradient accumulation.\n"
@@ -194,9 +198,14 @@ def _micro_batch_builder(
     )
 
     def averaged(samples: int) -> Program:
-        program = _capture(request, batch.resized(samples)).program
-        as_averaged(program, samples, batch.size, whole.program.outputs)
-        return program
+        try:
+            captured = _capture(request, batch.resized(samples))
+        except CaptureError as error:
+            raise uncuttable(batch, samples, request.strategy.accumulate_steps, error) from error
+        refuse_references_across_samples(whole.program, captured.program, request.strategy.accumulate_steps)
+        compiled.captures.append(captured.source)
+        as_averaged(captured.program, samples, batch.size, whole.program.outputs)
+        return captured.program
 
     return averaged
 

@@ -43,7 +43,9 @@ def as_averaged(program: Program, size: int, total: int, whole_outputs: Mapping[
             op.tags["random.per_micro"] = True
     for op in program.find("output"):
         builder, value, whole = Builder(program).before(op), op["value"], whole_outputs.get(op["name"])
-        if whole is not None and whole.shape == value.shape:
+        if op["name"].startswith("(kept"):
+            _keep_if_constant(program, op, whole)
+        elif whole is not None and whole.shape == value.shape:
             _report(op, builder, builder.call(aten.mul.Tensor, value, size / total))
         elif whole is not None and whole.shape == (total, *value.shape[1:]) and value.shape[0] == size:
             _report(op, builder, rows.spread(builder, value, Shard(0), whole.shape))
@@ -52,6 +54,21 @@ def as_averaged(program: Program, size: int, total: int, whole_outputs: Mapping[
                 f"The shape of the fetched {op['name']!r} depends on the micro-batch, other than by a row a sample.\n"
                 "  Reduce it before fetching it."
             )
+
+
+def _keep_if_constant(program: Program, output: Op, whole: Value | None) -> None:
+    """A tensor that forward assigns has no average. A cache that every micro-batch would fill alike needs none."""
+    value = output["value"]
+    varying = [entry.value for entry in program.inputs] + [v for op in program.ops if op.is_random for v in op.results]
+    if whole is None or whole.shape != value.shape or value in program.downstream(varying):
+        program.erase(output)
+        return
+    builder, copies = Builder(program).before(output, phase=Phase.AFTER), dict[Value, Value]()
+    for op in program.upstream([value]):
+        twin = builder.like(op, phase=Phase.AFTER).clone(op, [copies.get(operand, operand) for operand in op.operands])
+        copies.update(zip(op.results, twin.results, strict=True))
+    output.set_args(value=copies.get(value, value))
+    output.phase = Phase.AFTER
 
 
 def _report(output: Op, builder: Builder, term: Value) -> None:

@@ -78,8 +78,7 @@ def partition(program: Program, resharder: Resharder) -> list[RankClass]:
     classes, irregular = [], False
     remaining = list(program.mesh.ranks)
     while remaining:
-        builder = RankBuilder(RankProgram(program.mesh, remaining[0]))
-        _fill(builder, program, resharder)
+        builder = _filled(program, resharder, remaining[0])
         verify(builder.program)
         irregular |= builder.rank_was_read
         members = remaining[:1] if builder.rank_was_read else _alike(builder, meshes, remaining)
@@ -96,6 +95,19 @@ def partition(program: Program, resharder: Resharder) -> list[RankClass]:
         for one in classes:
             one.program.lockstep = lockstep
     return classes
+
+
+def program_of(program: Program, resharder: Resharder, rank: int, like: RankProgram) -> RankProgram:
+    """The program of another member of the class that `like` is for."""
+    made = _filled(program, resharder, rank).program
+    made.lockstep = like.lockstep
+    return made
+
+
+def _filled(program: Program, resharder: Resharder, rank: int) -> RankBuilder:
+    builder = RankBuilder(RankProgram(program.mesh, rank))
+    _fill(builder, program, resharder)
+    return builder
 
 
 def groups_of(programs: Iterable[RankProgram]) -> set[tuple[int, ...]]:

@@ -56,7 +56,11 @@ def expand_grad_norm(program: Program) -> None:
             )
             for d, v in groups.items()
         ]
-        common = DistAttr(program.mesh, {axis: Partial() for term in sums for axis in term.layout.partial_axes})
+        axes = {axis for term in sums for axis in term.layout.partial_axes}
+        if any(user.kind == "aten.add" for user in op.result.users):
+            # It clips. Replicas on other processors would round their sums differently, and so drift apart.
+            axes |= {axis for axis in program.mesh.dim_names if program.mesh.size(axis) > 1}
+        common = DistAttr(program.mesh, dict.fromkeys(axes, Partial()))
         total, *others = [builder.reshard(term, common) for term in sums]
         for term in others:
             total = builder.call(aten.add.Tensor, total, term, dist=common)

@@ -9,6 +9,7 @@ from meshpass.cost.cluster import Cluster
 from meshpass.cost.kinds import local_bytes
 from meshpass.ir import COLLECTIVES, Op, Phase, Value
 from meshpass.layout import Shard
+from meshpass.runtime.lower import is_summed_wide
 
 _PACKS_BELOW = {"cpu": 2**19, "cuda": 2**23}
 
@@ -43,12 +44,16 @@ def moved_bytes(op: Op, rank: int) -> int:
 def transfer_seconds(op: Op, rank: int, cluster: Cluster) -> float:
     """The time on the links, once all members have started it."""
     messages = staging(op, rank, cluster).messages
-    return messages * cluster.communication_seconds(op.kind, moved_bytes(op, rank) / messages, members(op, rank))
+    return messages * cluster.communication_seconds(
+        op.kind, moved_bytes(op, rank) * (1 + is_summed_wide(op)) / messages, members(op, rank)
+    )
 
 
 def staging(op: Op, rank: int, cluster: Cluster) -> Staging:
     """Small tensors are packed together, and one whose pieces are not its consecutive rows is rearranged."""
     direct = [False] * len(op.results)
+    if is_summed_wide(op):
+        return Staging(2 * moved_bytes(op, rank), direct)
     if op.kind == "all_to_all":
         return Staging(2 * moved_bytes(op, rank), direct)
     if op.kind == "all_reduce" and len(op.operands) > 1 and op.phase is not Phase.AFTER:

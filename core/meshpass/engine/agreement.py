@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from meshpass import errors
-from meshpass.errors import MeshpassError, RankError
+from meshpass.errors import BatchError, MeshpassError, RankError
 from meshpass.runtime import SimulatedWorld, World
 from meshpass.runtime.collectives import as_bytes
 
@@ -89,13 +89,22 @@ def require_same(
 def meet(world: World, call: str, numbers: Sequence[int] = ()) -> list[list[int]]:
     """Check that every rank is making the same Engine call, and return up to four numbers from each."""
     table = world.gather_numbers([_CALLS.index(call), *numbers, *[0] * (4 - len(numbers))])
-    require_same(
-        [_CALLS[row[0]] for row in table], RankError, "calls under way", "Make each Engine call on every rank."
-    )
+    calls = [_CALLS[row[0]] for row in table]
+    if "the end of the data" in calls and len(set(calls)) > 1:
+        early, late = (
+            calls.index("the end of the data"),
+            next(r for r, c in enumerate(calls) if c != "the end of the data"),
+        )
+        raise BatchError(
+            f"Rank {early} ran out of data, while rank {late} has more.\n"
+            "  Give every rank the same data: Meshpass splits each batch itself."
+        )
+    require_same(calls, RankError, "calls under way", "Make each Engine call on every rank.")
     return [row[1:] for row in table]
 
 
 _CALLS = (
     *(f"{task}{local}" for task in ("train", "evaluate", "measure", "predict") for local in ("", " (local=True)")),
     *("Engine", "state_dict", "gathered", "the end of gathered", "save", "load", "fit", "profile", "resolve"),
+    *("the optimizer's hooks", "the end of the data"),
 )

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
 import torch
 
 from meshpass.capture import Batch
-from meshpass.engine.agreement import digest, require_same
+from meshpass.engine.agreement import digest, require_same, together
+from meshpass.engine.data import Batches
 from meshpass.errors import BatchError
 from meshpass.hooks import BATCH_AXIS
 from meshpass.layout import ProcessMesh, chunk
 from meshpass.runtime import World
+from meshpass.runtime.collectives import as_bytes
 
+_GLANCED_ELEMENTS = 8192
 _PER_RANK_REMEDY = "Pass every rank the same global batch, or pass each its own share with step(batch, local=True)."
 
 
@@ -20,7 +27,8 @@ def _one_rank_a_share(mesh: ProcessMesh) -> tuple[int, ...]:
 
 def compare_batches(world: World, mesh: ProcessMesh, batch: Batch, local: bool) -> tuple[Batch, bool]:
     """Refuse batches of different forms. Returns the global batch's shapes, and whether shares lie as cut."""
-    form = digest((batch.resized(1) if local else batch).signature())
+    settings = [key for key, entry in batch.constants.items() if not isinstance(entry, list | tuple | str)]
+    form = digest((batch.resized(1) if local else batch).signature(), batch.comparable(settings))
     forms, descriptions, sizes = zip(*world.gather_objects((form, batch.describe(), batch.size)), strict=True)
     remedy = "Shares may differ only in dim 0: pad them to one length." if local else _PER_RANK_REMEDY
     require_same(forms, BatchError, "batches", remedy, descriptions)
@@ -30,6 +38,52 @@ def compare_batches(world: World, mesh: ProcessMesh, batch: Batch, local: bool) 
     _require_same_within_shares(mesh, list(sizes))
     even = [stop - start for start, stop in (chunk(sum(shares), len(shares), i) for i in range(len(shares)))]
     return batch.resized(sum(shares)), shares == even
+
+
+class Glance:
+    """A digest of a few thousand elements of each tensor, cheap enough for every step.
+
+    The host does not wait for a tensor on a GPU: its elements count in the next digest.
+    """
+
+    def __init__(self) -> None:
+        self._arriving: list[tuple[torch.Tensor, torch.cuda.Event]] = []
+
+    def of(self, tensors: Iterable[torch.Tensor]) -> int:
+        """Equal on ranks that were given equal tensors, now and at the last call."""
+        arrived, self._arriving, total = self._arriving, [], 0
+        samples = []
+        for sample, event in arrived:
+            event.synchronize()
+            samples.append(sample)
+        for tensor in tensors:
+            flat = tensor.detach().reshape(-1)
+            sample = flat[:: len(flat) // _GLANCED_ELEMENTS | 1].contiguous()
+            if sample.is_cuda:
+                self._arriving.append((sample.to("cpu", non_blocking=True), event := torch.cuda.Event()))
+                event.record(torch.cuda.current_stream(sample.device))
+            elif not sample.is_meta:
+                samples.append(sample)
+        for sample in samples:
+            total = zlib.crc32(as_bytes(sample).numpy().data, total)
+        return total
+
+
+@lru_cache(maxsize=8)
+def share_leaders(mesh: ProcessMesh) -> list[int]:
+    """For each rank, the first one that has the same share of a batch."""
+    leaders = _one_rank_a_share(mesh)
+    return [leaders[mesh.index(rank, BATCH_AXIS)] for rank in sorted(mesh.ranks)]
+
+
+def refuse_other_glances(glances: Sequence[int], leaders: Sequence[int]) -> None:
+    """Call it after `check_contents`, which has the better messages for the batch at hand."""
+    for rank, leader in enumerate(leaders):
+        if glances[rank] != glances[leader]:
+            raise BatchError(
+                f"The batches of ranks {leader} and {rank} held different samples in the step before this one.\n"
+                f"  {_PER_RANK_REMEDY}"
+            )
 
 
 def check_contents(world: World, mesh: ProcessMesh, batch: Batch, local: bool) -> None:
@@ -46,13 +100,32 @@ def check_contents(world: World, mesh: ProcessMesh, batch: Batch, local: bool) -
 
 
 def _require_same_within_shares(mesh: ProcessMesh, items: list[int]) -> None:
-    leaders = _one_rank_a_share(mesh)
-    for rank in mesh.ranks:
-        leader = leaders[mesh.index(rank, BATCH_AXIS)]
+    for rank, leader in enumerate(share_leaders(mesh)):
         if items[rank] != items[leader]:
             raise BatchError(
                 f"Ranks {leader} and {rank} have the same data_rank but were given different shares.\n"
                 "  Choose each rank's samples by engine.data_rank and engine.data_size, not by its rank."
+            )
+
+
+def require_same_data(world: World, batches: Batches) -> None:
+    """Refuse datasets that differ between ranks, as a split made without a seed does. Collective."""
+    if world.size == 1:
+        return
+    traits, glances = zip(
+        *world.gather_objects(together(world, lambda: (batches.traits(), batches.glance()))), strict=True
+    )
+    remedy = "Give every rank the same data: call torch.manual_seed before random_split or a shuffle of your own."
+    counts = [found.get("numbers of samples") for found in traits]
+    require_same(counts, BatchError, "numbers of samples in their datasets", remedy)
+    for rank, (found, glance) in enumerate(zip(traits, glances, strict=True)):
+        differing = [name for name in found if found[name] != traits[0].get(name)]
+        if None not in (glance, glances[0]) and glance != glances[0]:
+            differing.append("samples")
+        if differing:
+            raise BatchError(
+                f"The datasets of ranks 0 and {rank} have different {differing[0]}, and each rank loads its share of "
+                f"a batch by the samples' numbers.\n  {remedy}"
             )
 
 

@@ -5,21 +5,31 @@ from __future__ import annotations
 import itertools
 import random
 import signal
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+    Subset,
+    default_collate,
+)
 
-from meshpass._torch import tree_flatten, tree_unflatten
+from meshpass._torch import tree_flatten, tree_leaves, tree_unflatten
 from meshpass.engine.agreement import digest
 from meshpass.errors import BatchError
 from meshpass.layout import chunk
 
 Collate = Callable[[list[Any]], Any]
+_GLANCED_SAMPLES = 8
 
 
 @contextmanager
@@ -70,11 +80,15 @@ class Batches:
         self._dataset = data if self._loader is None else data.dataset
         self._is_indexed = hasattr(self._dataset, "__getitem__") and not isinstance(self._dataset, IterableDataset)
         self._sampled_passes = 0
+        self._first_order: list[Sequence[Any]] | None = None
+        self._is_ready = loading.batch_size is None and _holds_batches(data)
         if self._loader is not None:
             _check_loader(self._loader, loading)
             self._is_indexed &= self._loader.batch_sampler is not None
-            collate = None if self._loader.collate_fn is default_collate else self._loader.collate_fn
-            self._loading = Loading(self._loader.batch_size, False, collate, self._loader.num_workers)
+            own = None if self._loader.collate_fn is default_collate else self._loader.collate_fn
+            self._loading = Loading(self._loader.batch_size, False, own, self._loader.num_workers)
+        elif self._is_ready:
+            self._is_indexed = False
         else:
             _check_dataset(data, loading, self._is_indexed)
 
@@ -92,6 +106,48 @@ class Batches:
         """What a position in the data is only meaningful with: the samples and the batch size."""
         return [len(self._dataset) if isinstance(self._dataset, Sized) else None, self._loading.batch_size]
 
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether each pass has an order of its own."""
+        if self._loader is not None:
+            return self._is_indexed and not isinstance(self._loader.sampler, SequentialSampler)
+        return (
+            bool(self._loading.shuffle) if self._is_ready else self._is_indexed and self._loading.shuffle is not False
+        )
+
+    def traits(self) -> dict[str, Any]:
+        """What must be the same on all ranks, since each loads its share of a batch by the samples' numbers."""
+        if not self._is_indexed or not isinstance(self._dataset, Sized):
+            return {}
+        found: dict[str, Any] = {"numbers of samples": len(self._dataset), "splits": digest(_subsets_in(self._dataset))}
+        if self._loader is not None:
+            self._first_order = self._first_order or self._order(0)
+            found["samplers"] = digest(self._first_order)
+        return found
+
+    def glance(self) -> int | None:
+        """A digest of a few samples. None if they differ each time, by a random generator of the dataset's own."""
+        if not self._is_indexed or not isinstance(self._dataset, Sized):
+            return 0
+        # A dataset may count or cache what it loads, so this is asked of a copy.
+        dataset, count = _shallow_copy(self._dataset), len(self._dataset)
+        numbers = (
+            range(0, count, count // _GLANCED_SAMPLES + 1)
+            if self._first_order is None
+            else [number for batch in self._first_order[:_GLANCED_SAMPLES] for number in batch[:1]]
+        )
+
+        def once() -> int:
+            with seeded(self.seed):
+                samples = [dict(one) if isinstance(one := dataset[number], Mapping) else one for number in numbers]
+            leaves = [
+                torch.tensor(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub" else leaf
+                for leaf in tree_leaves(samples)
+            ]
+            return digest(*(leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float | str)))
+
+        return first if (first := once()) == once() else None
+
     def read(self, number: int, skip: int = 0) -> Iterator[Delivery]:
         """The batches of pass `number`, but for the first `skip`."""
         return self._indexed(number, skip) if self._is_indexed else itertools.islice(self._streamed(number), skip, None)
@@ -102,6 +158,8 @@ class Batches:
                 count, size = len(self._dataset), self._loading.batch_size or 1
                 order = torch.randperm(count).tolist() if self._loading.shuffle is not False else range(count)
             return [order[start : start + size] for start in range(0, count, size)]
+        if number == 0 and self._first_order is not None:
+            return self._first_order
         # A sampler may have a generator of its own, so the passes that a restart skipped are drawn too.
         for earlier in range(min(self._sampled_passes, number), number + 1):
             with seeded(self.seed, earlier):
@@ -130,6 +188,8 @@ class Batches:
 
     def _streamed(self, number: int) -> Iterator[Delivery]:
         stream: Iterable[Any] = self._dataset if self._loader is None else self._loader
+        if self._is_ready and self._loading.shuffle:
+            stream = random.Random(digest(self.seed, number)).sample(self._dataset, len(self._dataset))
         if self._loader is None and isinstance(stream, IterableDataset) and self._loading.num_workers:
             stream = self._in_workers(stream)
         with seeded(self.seed, number):
@@ -140,7 +200,7 @@ class Batches:
                 taken = list(itertools.islice(items, size or 1))
                 if not taken:
                     return
-                batch = (self._loading.collate_fn or default_collate)(taken) if size else taken[0]
+                batch = (self._loading.collate_fn or collate)(taken) if size else taken[0]
             yield Delivery(batch, False)
 
 
@@ -166,7 +226,7 @@ class _Fetcher(Dataset[Delivery]):
             with seeded(*self._key, position, row):
                 samples.append(self._dataset[indices[row]])
         with seeded(*self._key, position):
-            batch = (self._collate or default_collate)(samples)
+            batch = (self._collate or collate)(samples)
         if not rows:
             leaves, structure = tree_flatten(batch)
             batch = tree_unflatten([leaf[:0] if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], structure)
@@ -182,6 +242,51 @@ class _WorkerStart:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if self.users is not None:
             self.users(worker)
+
+
+def collate(samples: list[Any]) -> Any:
+    """As torch's, but a column of lists of numbers, as a tokenized dataset has, becomes one tensor with a row each."""
+    if not isinstance(samples[0], Mapping):
+        return default_collate(samples)
+    batch = {}
+    for key, first in samples[0].items():
+        column = [sample[key] for sample in samples]
+        leaves = tree_leaves(first) if isinstance(first, list) else []
+        try:
+            is_numbers = leaves and all(isinstance(leaf, int | float) for leaf in leaves)
+            batch[key] = torch.tensor(column) if is_numbers else default_collate(column)
+        except (ValueError, RuntimeError) as error:
+            raise BatchError(
+                f"The samples' {key!r} cannot be stacked: {error}\n  Pad them, or pass a collate_fn that does."
+            ) from None
+    return batch
+
+
+def _holds_batches(data: Any) -> bool:
+    """Whether this is a list whose items have rows, equally many in each tensor. A sample's label has none."""
+    if not isinstance(data, list) or not data:
+        return False
+    item = dict(data[0]) if isinstance(data[0], Mapping) else data[0]
+    rows = [leaf.shape[:1] for leaf in tree_leaves(item) if isinstance(leaf, torch.Tensor)]
+    return bool(rows) and rows.count(rows[0]) > len(rows) / 2 and rows[0] != ()
+
+
+def _shallow_copy(dataset: Any) -> Any:
+    """Another dataset over the same data, with lists and dicts of its own."""
+    if not hasattr(dataset, "__dict__") or isinstance(dataset, list | tuple):
+        return dataset
+    twin = object.__new__(type(dataset))
+    vars(twin).update({key: held.copy() if type(held) in (list, dict) else held for key, held in vars(dataset).items()})
+    return twin
+
+
+def _subsets_in(dataset: Any) -> list[Any]:
+    """The numbers by which splits pick their samples."""
+    if isinstance(dataset, Subset):
+        return [list(map(int, dataset.indices)), _subsets_in(dataset.dataset)]
+    if isinstance(dataset, ConcatDataset):
+        return list(map(_subsets_in, dataset.datasets))
+    return []
 
 
 def _as_is(item: Any) -> Any:

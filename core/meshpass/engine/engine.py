@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
@@ -15,13 +16,14 @@ from torch import nn
 
 from meshpass import __version__
 from meshpass.capture import Capturer, Subject, Task
+from meshpass.capture.placeholders import Placeholder
 from meshpass.cost import Cluster, ClusterLike
 from meshpass.engine import checkpoint, inference
-from meshpass.engine.absent import AbsentTensor
 from meshpass.engine.agreement import digest, meet, require_same, together
+from meshpass.engine.batches import require_same_data
 from meshpass.engine.callbacks import Callback, EarlyStopping, FitState
 from meshpass.engine.data import Batches, Collate, Delivery, Loading
-from meshpass.engine.fit import Fit, Schedule
+from meshpass.engine.fit import Fit, Position, Schedule
 from meshpass.engine.model_view import ModelView
 from meshpass.engine.optimizer import LocalOptimizer
 from meshpass.engine.optimizer_state import OptimizerStates
@@ -32,7 +34,7 @@ from meshpass.engine.resolution import InForce
 from meshpass.engine.stepper import Stepper
 from meshpass.engine.store import Store
 from meshpass.engine.weights import Weights, first_values
-from meshpass.errors import MeshpassError, RankError, StrategyError
+from meshpass.errors import MeshpassError, MeshpassWarning, RankError, StrategyError
 from meshpass.hooks import BATCH_AXIS, Strategy
 from meshpass.hooks.strategy import CoreOptions
 from meshpass.resolving import Resolution
@@ -100,6 +102,7 @@ class Engine:
     ) -> None:
         self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.logs: dict[str, torch.Tensor] = {}
+        self._position, self._own_data, self._has_warned_of_mode = Position(), set[str](), False
         try:
             self._strategy = Strategy(strategy)
         except MeshpassError as error:
@@ -128,7 +131,7 @@ class Engine:
         self._subject.refuse_unsupported()
         tensors = {name: entry.tensor for name, entry in self._subject.tensors.items()}
         for name, tensor in tensors.items():
-            if isinstance(tensor, AbsentTensor):
+            if isinstance(tensor, Placeholder):
                 raise MeshpassError(
                     f"Another Engine has spread {name} over the ranks.\n  Give this one a model of its own."
                 )
@@ -240,7 +243,9 @@ class Engine:
 
         key = self._stepper.runtime.seed if seed is None else seed
         together(self._world, self._stepper.require_mesh_fits)
-        return together(self._world, lambda: Batches(data, loading, key, share))
+        batches = together(self._world, lambda: Batches(data, loading, key, share))
+        require_same_data(self._world, batches)
+        return batches
 
     @_collective
     def fit(
@@ -282,9 +287,10 @@ class Engine:
             if wanted and needed is None:
                 raise MeshpassError(f"{names}.\n  Pass it too.")
         folder = save_dir if resume is True else resume
-        exists = bool(folder) and (
-            resume is not True or self._world.gather_objects(checkpoint.holds_checkpoint(folder))[0]
-        )
+        exists = bool(folder)
+        if resume is True and save_dir is not None:
+            found = together(self._world, lambda: checkpoint.has_resumable(Path(save_dir)))
+            exists = self._world.gather_objects(found)[0]
         reader = together(self._world, lambda: checkpoint.Reader(Path(folder))) if exists and folder else None
         loading = Loading(batch_size, shuffle, collate_fn, num_workers)
         batches = self._batches(data, loading, "train", self._data_seed(reader))
@@ -297,14 +303,26 @@ class Engine:
             callbacks,
             self._update,
             None if valid is None else lambda: inference.evaluate(self._stepper, valid, self._metrics),
-            None if save_dir is None else lambda state: self._save(save_dir, None, False, state),
+            None if save_dir is None else lambda state: self._save(save_dir, None, False, state, self._own_data),
         )
+        if save_dir is not None:
+            checkpoint.check_saveable(Path(save_dir), self._store, self._snapshot(loop.state_dict(), None, False))
         if reader is not None:
             loop.check_resumable(reader.loop)
             self._load(reader, True, True)
-            if reader.loop is not None:
-                loop.resume(reader.loop)
-        return loop.run()
+            loop.resume(reader.loop, reader.manifest.steps)
+        if not any(module.training for module in self.model.modules()) and not self._has_warned_of_mode:
+            self._has_warned_of_mode = True
+            warnings.warn(
+                "The model is in eval mode, as from_pretrained leaves it, so fit trains with dropout off and batch "
+                "norm frozen.\n  Call model.train() first, unless that is meant.",
+                MeshpassWarning,
+                stacklevel=3,
+            )
+        try:
+            return loop.run()
+        finally:
+            self._position = Position(loop.reached, save_dir and Path(save_dir).resolve(), loop.is_finished)
 
     @_collective
     def evaluate(
@@ -343,13 +361,17 @@ class Engine:
         An earlier checkpoint there is replaced only once this one is whole. `extra` is rank 0's numbers,
         text, lists, dicts and small tensors, which `load` gives back. `trainable_only` leaves out frozen weights.
         """
-        self._save(path, extra, trainable_only, None)
+        self._save(path, extra, trainable_only, self._position.kept_in(Path(path)))
 
-    def _save(self, path: str | os.PathLike[str], extra: Any, trainable_only: bool, loop: Any) -> None:
+    def _save(
+        self, path: str | os.PathLike[str], extra: Any, trainable_only: bool, loop: Any, ours: set[str] | None = None
+    ) -> None:
         self._meet_outside_gathered("save", trainable_only)
+        self._own_data.add(checkpoint.save(Path(path), self._store, self._snapshot(loop, extra, trainable_only), ours))
+
+    def _snapshot(self, loop: Any, extra: Any, trainable_only: bool) -> checkpoint.Snapshot:
         runtime = self._stepper.runtime
-        snapshot = checkpoint.Snapshot(self.lr_scheduler, runtime.seed, runtime.steps, loop, extra, trainable_only)
-        checkpoint.save(Path(path), self._store, snapshot)
+        return checkpoint.Snapshot(self.lr_scheduler, runtime.seed, runtime.steps, loop, extra, trainable_only)
 
     @_collective
     def load(self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True) -> checkpoint.Loaded:
@@ -364,7 +386,9 @@ class Engine:
         self._meet_outside_gathered("load", False)
         loaded = checkpoint.load(reader, self._store, self.lr_scheduler, strict, load_optimizer)
         self._view.note_unedited()
+        self._position = Position(reader.loop if load_optimizer else None, reader.folder.resolve())
         if load_optimizer:
+            self._own_data.update(name.partition("/")[0] for name in reader.manifest.files)
             self._stepper.runtime.seed, self._stepper.runtime.steps = reader.manifest.seed, reader.manifest.steps
         return loaded
 
@@ -383,16 +407,19 @@ class Engine:
         return self._view.state_dict(not rank0_only or self._world.rank == 0, trainable_only)
 
     @contextmanager
-    def gathered(self) -> Iterator[nn.Module]:
-        """Inside, the model is whole and current on every rank. What is written to it there is kept."""
-        if not self._view.is_spread:
+    def gathered(self, *, optimizer: bool = False) -> Iterator[nn.Module]:
+        """Inside, the model is whole and current on every rank. What is written to it there is kept.
+
+        With `optimizer`, so is the optimizer's state, for its `state_dict` or for edits.
+        """
+        with ExitStack() as stack:
+            if self._view.is_spread or (optimizer and not self._view.is_gathered):
+                stack.enter_context(self._reporting_faults())
+                meet(self._world, "gathered")
+                self._view.show()
+                stack.callback(self._view.hide)
+            elif not self._view.is_gathered:
+                stack.callback(self._view.refresh_copies)
+            if optimizer and self._optimizer is not None:
+                stack.enter_context(self._store.optimizer.gathered())
             yield self.model
-            return
-        with self._reporting_faults():
-            meet(self._world, "gathered")
-            self._view.show()
-            try:
-                yield self.model
-            finally:
-                meet(self._world, "the end of gathered")
-                self._view.hide()

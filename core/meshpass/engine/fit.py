@@ -5,9 +5,11 @@ from __future__ import annotations
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from meshpass.engine.agreement import meet
 from meshpass.engine.callbacks import Callback, FitState
 from meshpass.engine.data import Batches, Delivery
 from meshpass.engine.progress import ProgressDisplay
-from meshpass.errors import BatchError, CheckpointError, MeshpassError
+from meshpass.errors import BatchError, CheckpointError, MeshpassError, MeshpassWarning
 from meshpass.runtime import World
 
 
@@ -37,12 +39,25 @@ class Schedule:
 
 
 @dataclass
-class _Position:
+class _Cursor:
     """The data is one stream of passes. Without `steps_per_epoch`, an epoch is a pass."""
 
     passes: int = 0
     in_pass: int = 0
     in_epoch: int = 0
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where the last `fit` stood, or that of the checkpoint last loaded, and the folder that it saved to."""
+
+    loop: Any = None
+    folder: Any = None
+    is_finished: bool = True
+
+    def kept_in(self, folder: Path) -> Any:
+        """What `engine.save` writes of it. A finished run's weights, saved elsewhere, are a start for another."""
+        return self.loop if not self.is_finished or folder.resolve() == self.folder else None
 
 
 class Fit:
@@ -62,14 +77,22 @@ class Fit:
         self._state, self._world, self._batches, self._schedule = state, world, batches, schedule
         self._own, self._callbacks = list(callbacks), list(callbacks)
         self._step, self._evaluate, self._save = step, evaluate, save
-        self._position = _Position()
+        self._position = _Cursor()
         self._unlogged: list[torch.Tensor] = []
         self._samples, self._since = 0, time.monotonic()
         self._terminated = False
         self._saved: dict[str, Any] | None = None
+        self._trained_up_to = _Cursor()
+        self.is_finished = False
         state.history["loss"] = []
 
-    def _state_dict(self) -> dict[str, Any]:
+    @property
+    def reached(self) -> dict[str, Any]:
+        """The loop's state after the last step that was made, however the loop ended."""
+        return self.state_dict() | {"position": dict(vars(self._trained_up_to))}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the loop."""
         return {
             "step": self._state.step,
             "epoch": self._state.epoch,
@@ -77,6 +100,7 @@ class Fit:
             "position": dict(vars(self._position)),
             "seed": self._batches.seed,
             "data": self._batches.describe(),
+            "shuffled": self._batches.is_shuffled,
             "callbacks": [[type(callback).__name__, callback.state_dict()] for callback in self._own],
         }
 
@@ -87,17 +111,32 @@ class Fit:
                 f"The checkpoint has {saved['data']} samples and batch size, not {self._batches.describe()}.\n"
                 "  Use the same, or call engine.load and then fit without resume, to start at the data's beginning."
             )
+        if saved is not None and saved.get("shuffled", self._batches.is_shuffled) != self._batches.is_shuffled:
+            raise CheckpointError(
+                f"The checkpoint was made with shuffle={saved['shuffled']}, so its position means other samples here.\n"
+                "  Use the same, or call engine.load and then fit without resume, to start at the data's beginning."
+            )
 
-    def resume(self, saved: dict[str, Any]) -> None:
-        """Continue from the state that a checkpoint kept."""
+    def resume(self, saved: dict[str, Any] | None, steps: int) -> None:
+        """Continue from the state that a checkpoint of so many `steps` kept."""
+        if saved is None:
+            if steps:
+                _warn(f"The checkpoint has {steps} steps but no position in the data, so fit starts at its beginning.")
+            return
+        if saved["stopped"] and saved["epoch"] < self._schedule.epochs:
+            _warn(
+                f"A callback stopped this run at step {saved['step']}, so resuming it trains nothing.\n"
+                "  To train on, call engine.load and then fit without resume."
+            )
         self._state.step, self._state.epoch, self._state.stop = saved["step"], saved["epoch"], saved["stopped"]
-        self._position = _Position(**saved["position"])
+        self._position = _Cursor(**saved["position"])
+        self._trained_up_to = replace(self._position)
         remaining = list(saved["callbacks"])
         for callback in self._own:
             if entry := next((entry for entry in remaining if entry[0] == type(callback).__name__), None):
                 callback.load_state_dict(entry[1])
                 remaining.remove(entry)
-        self._saved = self._state_dict()
+        self._saved = self.state_dict()
 
     def run(self) -> dict[str, list[Any]]:
         """Train, and return the history."""
@@ -119,6 +158,7 @@ class Fit:
                 self._agree(loaded is None)
             self._log()
             self._checkpoint()
+        self.is_finished = True
         return state.history
 
     def _total_steps(self) -> int | None:
@@ -133,6 +173,7 @@ class Fit:
             for loaded in self._batches.read(position.passes, position.in_pass):
                 position.in_pass += 1
                 yield loaded
+            meet(self._world, "the end of the data")
             if position.in_pass == 0:
                 raise BatchError(
                     f"Pass {position.passes + 1} over the data has no samples.\n"
@@ -150,6 +191,7 @@ class Fit:
         self._unlogged.append(self._state.engine.logs["loss"])
         self._state.step += 1
         self._position.in_epoch += 1
+        self._trained_up_to = replace(self._position)
         for callback in self._callbacks:
             callback.on_step(self._state)
         if self._is_due(self._schedule.log_freq, False):
@@ -161,6 +203,7 @@ class Fit:
         self._validate(True)
         self._state.epoch += 1
         self._position.in_epoch = 0
+        self._trained_up_to = replace(self._position)
         for callback in self._callbacks:
             callback.on_epoch_end(self._state)
 
@@ -196,8 +239,8 @@ class Fit:
             raise SystemExit(128 + signal.SIGTERM)
 
     def _checkpoint(self) -> None:
-        if self._save is not None and (self._saved is None or _progress(self._saved) != _progress(self._state_dict())):
-            self._saved = self._state_dict()
+        if self._save is not None and (self._saved is None or _progress(self._saved) != _progress(self.state_dict())):
+            self._saved = self.state_dict()
             self._save(self._saved)
 
     @contextmanager
@@ -211,6 +254,10 @@ class Fit:
             yield
         finally:
             signal.signal(signal.SIGTERM, before)
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, MeshpassWarning, stacklevel=2)
 
 
 def _progress(saved: dict[str, Any]) -> tuple[int, int]:

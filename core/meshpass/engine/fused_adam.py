@@ -5,7 +5,7 @@ The kernel, its arguments and the optimizer's state are those of `step`, so the 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import is_, itemgetter
@@ -52,8 +52,8 @@ class _Share:
 class FusedAdam:
     """Steps a stock `Adam` or `AdamW`."""
 
-    def __init__(self, optimizer: optim.Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: optim.Optimizer, original_of: Mapping[int, torch.Tensor]) -> None:
+        self._optimizer, self._original_of = optimizer, original_of
         self._seen: list[object] = []
         self._shares: list[_Share] | None = None
 
@@ -80,13 +80,18 @@ class FusedAdam:
 
     def _shares_of(self, weights: Sequence[torch.Tensor]) -> list[_Share] | None:
         """None if a weight has no state yet, or a group has several dtypes."""
-        updated, in_state = ({key: i for i, key in enumerate(keys)} for keys in (weights, self._optimizer.state))
+
+        def key(tensor: torch.Tensor) -> int:
+            return id(self._original_of.get(id(tensor), tensor))
+
+        updated, in_state = ({key(t): i for i, t in enumerate(tensors)} for tensors in (weights, self._optimizer.state))
         shares = []
         for group in self._optimizer.param_groups:
-            if own := [weight for weight in group["params"] if weight in updated]:
-                if len({weight.dtype for weight in own}) > 1 or not all(weight in in_state for weight in own):
+            if own := [key(member) for member in group["params"] if key(member) in updated]:
+                positions = [updated[one] for one in own]
+                if len({weights[i].dtype for i in positions}) > 1 or not all(one in in_state for one in own):
                     return None
-                shares.append(_Share(group, own, [updated[w] for w in own], [in_state[w] for w in own]))
+                shares.append(_Share(group, [weights[i] for i in positions], positions, [in_state[one] for one in own]))
         return shares
 
 

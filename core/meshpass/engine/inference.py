@@ -14,7 +14,7 @@ from torch import nn
 from meshpass._torch import tree_leaves
 from meshpass.capture import Batch, Subject
 from meshpass.capture.subject import split_labels
-from meshpass.engine.agreement import together
+from meshpass.engine.agreement import meet, together
 from meshpass.engine.data import Batches
 from meshpass.engine.stepper import Stepper
 from meshpass.errors import BatchError, MeshpassError
@@ -102,6 +102,7 @@ def evaluate(stepper: Stepper, batches: Batches, metrics: Mapping[str, Any]) -> 
                 scores = _scores(form.rebuild(outputs))
                 for metric in metrics.values():
                     metric.update(scores, outputs["(labels)"])
+        meet(world, "the end of the data")
         report = results.joined()
         for name, metric in metrics.items():
             computed = together(world, metric.compute)
@@ -130,6 +131,7 @@ def predict(stepper: Stepper, batches: Batches, has_labels: bool | None) -> Any:
             outputs, plan = stepper.run(inputs, "predict", loaded.local)
             results.add(outputs, plan._samples)
             form = plan._compiled.output
+    meet(stepper.runtime.world, "the end of the data")
     joined = results.joined()
     assert form is not None
     return form.rebuild(joined)

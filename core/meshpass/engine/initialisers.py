@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import nn
 
-from meshpass._torch import version
+from meshpass._torch import module_slots, version
 from meshpass.capture import Subject
 from meshpass.engine.data import seeded
 from meshpass.engine.sources import InMemory, Source
@@ -34,6 +37,7 @@ class Initialised(Source):
         tensor = nn.Parameter(tensor, requires_grad=False) if entry.is_parameter else tensor
         with (
             self._subject.holding({**self._hollow, self._name: tensor}),
+            _attributes_restored(self._subject),
             seeded(self._seed, self._name),
             torch.no_grad(),
         ):
@@ -69,13 +73,18 @@ class Initialised(Source):
                 module.init_weights()  # type: ignore[operator]
 
 
+@contextmanager
+def _attributes_restored(subject: Subject) -> Iterator[None]:
+    """Initialisers run once for each tensor, so whatever else they assign is undone."""
+    holders = [holder for module in subject.modules for holder in (vars(module), *module_slots(module))]
+    saved = [holder.copy() for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, contents in zip(holders, saved, strict=True):
+            holder.clear()
+            holder.update(contents)
+
+
 def _is_above(path: str, name: str) -> bool:
     return name.startswith(f"{path}.") if path else not name.startswith("(loss)")
-
-
-def hollow_tensors(subject: Subject) -> dict[str, torch.Tensor]:
-    """A meta stand-in for each tensor of the model."""
-    made = {
-        name: torch.empty(e.tensor.shape, dtype=e.tensor.dtype, device="meta") for name, e in subject.tensors.items()
-    }
-    return {name: nn.Parameter(t, False) if subject.tensors[name].is_parameter else t for name, t in made.items()}

@@ -5,18 +5,19 @@ from __future__ import annotations
 import torch
 
 from meshpass._torch import version
-from meshpass.engine.absent import AbsentTensor, make_absent, make_present
-from meshpass.engine.agreement import together
+from meshpass.capture.placeholders import Placeholder, free, restore
+from meshpass.engine.agreement import meet, require_same, together
 from meshpass.engine.store import Store
-from meshpass.errors import MeshpassError
+from meshpass.errors import MeshpassError, RankError
 
 
 class ModelView:
-    """`is_gathered` is true between `show` and `hide`."""
+    """`is_gathered` is true between `show` and `hide`. `revision` grows when the model gains or loses a buffer."""
 
     def __init__(self, store: Store) -> None:
         self._store, self._entries, self._pieces = store, store.subject.tensors, store.pieces
         self.is_gathered = False
+        self.revision = 0
         self.note_unedited()
 
     @property
@@ -24,9 +25,10 @@ class ModelView:
         """Whether reading the whole model takes every rank."""
         return not self.is_gathered and any(map(self._store.is_spread, self._entries))
 
-    def _current_stamps(self) -> list[tuple[int, ...]]:
+    def _current_stamps(self) -> dict[str, tuple[int, ...]]:
         held = self._store.subject.held()
-        return [(id(t),) if isinstance(t, AbsentTensor) else (id(t), version(t), t.data_ptr()) for t in held]
+        stamps = [(id(t),) if isinstance(t, Placeholder) else (id(t), version(t), t.data_ptr()) for t in held]
+        return dict(zip(self._entries, stamps, strict=True))
 
     def note_unedited(self) -> None:
         """Take the model's tensors as they are now to be the Engine's own doing."""
@@ -37,13 +39,13 @@ class ModelView:
         stamps = self._current_stamps()
         if stamps == self._stamps:
             return []
-        rows = zip(self._entries, self._stamps, stamps, strict=True)
+        rows = ((name, self._stamps.get(name, new), new) for name, new in stamps.items())
         same_objects = {name: old[0] == new[0] for name, old, new in rows if old != new}
         for name, is_same_object in same_objects.items():
             entry, kept = self._entries[name], self._store.arrangements[name]
             replaced = entry.is_parameter and not is_same_object
             changed = (tuple(entry.tensor.shape), entry.tensor.dtype) != (kept.shape, kept.dtype)
-            if replaced or changed or isinstance(entry.tensor, AbsentTensor):
+            if replaced or changed or isinstance(entry.tensor, Placeholder):
                 raise MeshpassError(
                     f"{name} was replaced, reshaped or cast after the Engine was made.\n"
                     "  Write to it in place, as load_state_dict does, or make a new Engine."
@@ -53,6 +55,8 @@ class ModelView:
     def take_edits(self) -> None:
         """Give every rank each edited tensor, as the first rank that edited it has it. Collective."""
         store, world = self._store, self._pieces.world
+        self._follow_structure()
+        store.optimizer.take_edits()
         editors: dict[str, int] = {}
         for rank, names in enumerate(world.gather_objects(together(world, self.edited))):
             editors |= {name: rank for name in names if name not in editors}
@@ -63,10 +67,20 @@ class ModelView:
                 name, self._pieces.broadcast(whole.copy_(own.detach()) if rank == world.rank else whole, rank)
             )
             if shown is None and not self.is_gathered:
-                make_absent(own, name, world.device)
+                free(own, name, world.device)
             else:
                 own.data = whole if shown is None else store.tensors[shown.name]
         self.note_unedited()
+
+    def _follow_structure(self) -> None:
+        store, world = self._store, self._pieces.world
+        came, went = together(world, store.subject.refresh)
+        require_same(world.gather_objects([*came, *went]), RankError, "buffers", "Change the model on every rank.")
+        for name in went:
+            store.remove(name)
+        for name in came:
+            store.add(name)
+        self.revision += bool(came or went)
 
     def show(self) -> None:
         """Make every tensor of the model whole. Collective."""
@@ -75,12 +89,22 @@ class ModelView:
             if self._store.is_spread(name):
                 whole = self._store.whole(name)
                 if self._store.shown_copy(name) is None:
-                    make_present(entry.tensor, whole)
+                    restore(entry.tensor, whole)
         self.is_gathered = True
         self.note_unedited()
 
+    def refresh_copies(self) -> None:
+        """Have this rank's second copies follow the model. A view from before the Engine writes without a stamp."""
+        unedited = not self.edited()
+        for name, entry in self._entries.items():
+            if len(self._store.arrangements[name].copies) > 1:
+                self._store.take_edit(name, entry.tensor.detach())
+        if unedited:
+            self.note_unedited()
+
     def hide(self) -> None:
         """Undo `show`, keeping whatever was written to the model meanwhile. Collective."""
+        meet(self._pieces.world, "the end of gathered")
         self.take_edits()
         self.is_gathered = False
         for name, entry in self._entries.items():
@@ -88,19 +112,21 @@ class ModelView:
             if self._store.is_spread(name) or len(self._store.arrangements[name].copies) > 1:
                 self._store.take_edit(name, entry.tensor.detach())
                 if self._store.shown_copy(name) is None:
-                    make_absent(entry.tensor, name, self._pieces.device)
+                    free(entry.tensor, name, self._pieces.device)
         self.note_unedited()
 
     def state_dict(self, keeps: bool, trainable_only: bool) -> dict[str, torch.Tensor]:
         """Whole CPU copies, if this rank `keeps` them. Collective if the model is spread."""
-        names = {id(entry.tensor): name for name, entry in self._entries.items()}
-        copies: dict[str, torch.Tensor] = {}
+        subject, copies = self._store.subject, dict[str, torch.Tensor]()
+        names = subject.state_dict_names()
+        others = subject.model.state_dict(keep_vars=True) if None in names.values() and not trainable_only else {}
         state = {}
-        for key, tensor in self._store.subject.model.state_dict(keep_vars=True).items():
-            if trainable_only and not getattr(tensor, "requires_grad", False):
+        for key, name in names.items():
+            if trainable_only and (name is None or not self._entries[name].tensor.requires_grad):
                 continue
-            if (name := names.get(id(tensor))) is not None and name not in copies:
-                whole = self._store.whole(name) if self._store.is_spread(name) and not self.is_gathered else tensor
+            if name is not None and name not in copies:
+                is_spread = self._store.is_spread(name) and not self.is_gathered
+                whole = self._store.whole(name) if is_spread else self._entries[name].tensor
                 copies[name] = whole.detach().to("cpu", copy=True) if keeps else whole.new_empty(0)
-            state[key] = tensor if name is None else copies[name]
+            state[key] = others[key] if name is None else copies[name]
         return state if keeps else {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from meshpass.engine.sources import Source
-from meshpass.layout import Box, DistAttr, ProcessMesh, Shape, box_index, held_box, local_shape
+from meshpass.layout import Box, DistAttr, Partial, ProcessMesh, Replicate, Shape, box_index, held_box, local_shape
 from meshpass.runtime import World
 from meshpass.runtime.collectives import as_bytes
 
@@ -25,7 +25,10 @@ class Pieces:
         """This rank's piece, which is empty outside the mesh."""
         if self.rank not in dist.mesh:
             return torch.empty(0, dtype=source.dtype, device=self.device)
-        return source.read(held_box(source.shape, dist, self.rank))
+        piece = source.read(held_box(source.shape, dist, self.rank))
+        # Of the terms of a partial sum, the first is the whole.
+        is_rest = any(dist[axis] == Partial() and dist.mesh.index(self.rank, axis) for axis in dist.partial_axes)
+        return torch.zeros_like(piece) if is_rest else piece
 
     @staticmethod
     def holders(shape: Shape, dist: DistAttr) -> dict[Box, list[int]]:
@@ -46,8 +49,22 @@ class Pieces:
         """The whole tensor, on every rank. Collective, unless it is already everywhere."""
         if dist == self.everywhere:
             return piece
+        if dist.partial_axes:
+            return self._gather_terms(piece, shape, dist)
         whole = piece.new_empty(shape)
         for box, (root, *_) in self.holders(shape, dist).items():
             given = piece if root == self.rank else piece.new_empty(local_shape(shape, dist, root))
             whole[box_index(box)] = self.broadcast(given, root)
         return whole
+
+    def _gather_terms(self, piece: torch.Tensor, shape: Shape, dist: DistAttr) -> torch.Tensor:
+        axis = dist.partial_axes[0]
+        placement, others = dist[axis], dist.replace(axis, Replicate())
+        assert isinstance(placement, Partial)
+        terms = []
+        for position in range(dist.mesh.size(axis)):
+            mesh = dist.mesh.select(axis, position)
+            terms.append(self.gather(piece, shape, DistAttr(mesh, dict(others.items()), others.order)))
+        reduce = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}[placement.op]
+        total: torch.Tensor = reduce(torch.stack(terms), 0).to(piece.dtype)  # type: ignore[operator]
+        return total

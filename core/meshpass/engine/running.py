@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from meshpass._torch import version
 from meshpass.capture import Batch
+from meshpass.capture.guards import Guards
 from meshpass.engine.feed import Feed, Inputs
 from meshpass.engine.plan import Plan
 from meshpass.engine.store import Store
@@ -17,10 +18,13 @@ from meshpass.runtime.replay import RecordingRuntime, Replay, require_replayable
 
 
 class RunningPlan:
-    """Holds a rank's generated code, and sets it up again whenever the store's tensors move."""
+    """Holds a rank's generated code, and sets it up again whenever the store's tensors move.
 
-    def __init__(self, plan: Plan, runtime: Runtime) -> None:
-        self.plan, self._runtime = plan, runtime
+    `guards` say whether it fits this rank's Python state. The first are those of the whole batch's capture.
+    """
+
+    def __init__(self, plan: Plan, runtime: Runtime, guards: Sequence[Guards] = ()) -> None:
+        self.plan, self._runtime, self.guards = plan, runtime, guards
         self.digest = plan._digest
         rank = runtime.world.rank
         self.feed = Feed(plan._segments, rank, runtime.device, plan._compiled.mixing_op is None)

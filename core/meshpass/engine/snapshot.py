@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from meshpass.capture.placeholders import values_of
 from meshpass.engine.model_view import ModelView
 from meshpass.engine.store import Store
 
@@ -19,25 +20,26 @@ def restored_afterwards(store: Store, view: ModelView) -> Iterator[None]:
     tensors = [store.tensors[held.name] for name in store.written for held in store.arrangements[name].copies]
 
     def kept(entries: Mapping[str, Any]) -> dict[str, Any]:
-        tensors.extend(entry for entry in entries.values() if isinstance(entry, torch.Tensor))
+        tensors.extend(values_of(entry) for entry in entries.values() if isinstance(entry, torch.Tensor))
         return {
             key: entry if key == "params" or isinstance(entry, torch.Tensor) else copy.deepcopy(entry)
             for key, entry in entries.items()
         }
 
     assert store.optimizer.local is not None
-    optimizer = store.optimizer.local.optimizer
-    states = {target: (state, kept(state)) for target, state in optimizer.state.items()}
-    groups = [(group, kept(group)) for group in optimizer.param_groups]
+    local = store.optimizer.local
+    tables = [(table, dict(table)) for table in local.states()]
+    states = [(state, kept(state)) for table, _ in tables for state in table.values()]
+    groups = [(group, kept(group)) for part in local.parts for group in part.param_groups]
     saved = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
     try:
         yield
     finally:
         for tensor, values in zip(tensors, saved, strict=True):
             tensor.detach().copy_(values)
-        for entries, before in (*states.values(), *groups):
+        restored: list[tuple[dict[Any, Any], dict[Any, Any]]] = [*states, *groups, *tables]
+        for entries, before in restored:
             entries.clear()
             entries.update(before)
-        optimizer.state.clear()
-        optimizer.state.update({target: state for target, (state, _) in states.items()})
+        local.after_update()
         view.note_unedited()

@@ -5,47 +5,63 @@ from __future__ import annotations
 import gc
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from meshpass._torch import without_subclasses
+from meshpass._torch import steps_unobserved, without_subclasses
 from meshpass.capture import Batch, Capturer, Task
 from meshpass.compiler import Compiled, Request, compile_step
 from meshpass.cost import Cluster
 from meshpass.engine.agreement import digest, meet, patiently, require_same, together
-from meshpass.engine.batches import check_contents, compare_batches, gather_shares
+from meshpass.engine.batches import (
+    Glance,
+    check_contents,
+    compare_batches,
+    gather_shares,
+    refuse_other_glances,
+    share_leaders,
+)
+from meshpass.engine.left_out import LeftOut
 from meshpass.engine.model_view import ModelView
 from meshpass.engine.plan import Plan
 from meshpass.engine.resolution import InForce, resolve_together
 from meshpass.engine.running import RunningPlan
+from meshpass.engine.step_hooks import Gradients, HookedStep
 from meshpass.engine.store import Store
 from meshpass.engine.trial import median_seconds, scratch_store
 from meshpass.errors import BatchError, MeshpassError, MeshpassWarning, RankError, StrategyError
 from meshpass.hooks import BATCH_AXIS, Strategy, chosen_backend
+from meshpass.ir.shape_cache import age_shape_caches
 from meshpass.layout import ProcessMesh
 from meshpass.resolving import Workbench
 from meshpass.runtime import Graphs, Runtime, cuda_graphs
 from meshpass.runtime.replay import RecordingRuntime
 
 CACHED_PLANS = 32
+_EDITED, _HOOKED = 1, 2
 _RECENT_STEPS, _TOO_MANY_COMPILATIONS = 32, 16
 
 
 class Stepper:
     """Keeps the most recently used plans. A step that can reuse one costs one tiny exchange between the hosts."""
 
-    def __init__(self, store: Store, view: ModelView, in_force: InForce, capturer: Capturer, seed: int) -> None:
+    def __init__(
+        self, store: Store, view: ModelView, in_force: InForce, capturer: Capturer, seed: int, is_trial: bool = False
+    ) -> None:
         self._store, self._view, self.in_force, self.capturer = store, view, in_force, capturer
         self._world, self._optimizer = store.pieces.world, store.optimizer.local
         self._torch_optimizer = self._optimizer.optimizer if self._optimizer else None
         settings = (self._world, seed, self._optimizer.update if self._optimizer else lambda *_: None)
         recorder = cuda_graphs.recorder_on(self._world.device) if in_force.strategy.cuda_graphs else None
         self.runtime = Runtime(*settings) if recorder is None else RecordingRuntime(*settings, recorder)
-        self.plans: OrderedDict[Hashable, RunningPlan] = OrderedDict()
+        self.plans: OrderedDict[RunningPlan, Hashable] = OrderedDict()
+        self._is_trial, self._revision = is_trial, view.revision
+        self._glance, self._left_out = Glance(), LeftOut()
+        self._hooked: HookedStep | None = None
         self._adopted: RunningPlan | None = None
         self._decisions: dict[str, Any] = {}
         self._warned: set[str] = set()
@@ -54,13 +70,13 @@ class Stepper:
 
     def plan(self, batch: Any, cluster: Cluster | None, record_passes: bool) -> Plan:
         """The training plan for a global batch, compiled without the other ranks if need be."""
-        parsed = Batch.of(batch)
+        parsed = Batch.of(batch, self.capturer.subject.keywords)
         strategy, mesh, decisions = self.in_force.strategy, self.in_force.mesh, self._decisions
         if not self.in_force.is_resolved("train"):
             resolution = Workbench(self._open_request(parsed, "train"), self._torch_optimizer, cluster).resolve()
             strategy, cluster = resolution.strategy, cluster or resolution.cluster
             mesh, decisions = strategy.process_mesh(len(self.in_force.first_mesh.ranks)), {}
-        if cluster is None and not record_passes and (cached := self.plans.get(self._key(parsed, "train"))):
+        if cluster is None and not record_passes and (cached := self._cached(parsed, "train")):
             return cached.plan
         request = replace(self._request(parsed, "train", strategy, mesh, decisions), record_passes=record_passes)
         if cluster is not None:
@@ -75,7 +91,7 @@ class Stepper:
             return
         world, shares = self._world, self.in_force.shares
         parsed = together(world, lambda: self._checked(batch, task, local))
-        self._view.take_edits()
+        self._take_edits()
         whole, _ = compare_batches(world, shares, parsed, local)
         check_contents(world, shares, parsed, local)
         request = together(world, lambda: self._open_request(whole, task))
@@ -92,32 +108,56 @@ class Stepper:
 
     def _time_on_copies(self, strategy: Strategy, batch: Any, task: Task, steps: int) -> float:
         store, in_force = scratch_store(self._store), InForce(strategy, strategy.process_mesh(self._world.size))
-        trial = Stepper(store, ModelView(store), in_force, self.capturer, self.runtime.seed)
+        trial = Stepper(store, ModelView(store), in_force, self.capturer, self.runtime.seed, is_trial=True)
         return median_seconds(self._world, lambda: trial.run(batch, task, False), steps)
 
     def ready(self, batch: Any, task: Task, local: bool) -> tuple[Batch, bool, RunningPlan]:
         """The batch, whether it is still a share, and its plan, with the store arranged for that. Collective."""
         parsed = running = None
-        summary = [0, 0, 0]
+        world, summary = self._world, [0, 0, 0, 0]
         with suppress(Exception):  # It is raised again below, where every rank hears of it.
             parsed = self._checked(batch, task, local)
+            summary[3] = self._glance.of(parsed.tensors) if world.size > 1 else 0
+            summary[1] = _HOOKED * (self._torch_optimizer is not None and not steps_unobserved(self._torch_optimizer))
             whole = parsed.resized(parsed.size * self.in_force.shares.size(BATCH_AXIS)) if local else parsed
-            running = self.plans.get(self._key(whole, task))
-            summary = [running.digest if running else 0, bool(self._view.edited()), hash(self._rates())]
-        table = meet(self._world, f"{task}{' (local=True)' * local}", summary)
-        if parsed is None or running is None or any(row[:3] != [running.digest, 0, summary[2]] for row in table):
+            running = self._cached(whole, task)
+            summary[1] |= _EDITED * bool(self._view.edited())
+            summary[0], summary[2] = running.digest if running else 0, self._settings(parsed, local, running)
+        table = meet(world, f"{task}{' (local=True)' * local}", summary)
+        glances = [row[3] for row in table]
+        leaders = share_leaders(self.in_force.shares) if local and parsed is not None else [0] * world.size
+        is_same_data = glances == [glances[leader] for leader in leaders]
+        is_settled = all(row[0] == summary[0] != 0 and not row[1] & _EDITED and row[2] == summary[2] for row in table)
+        if parsed is None or running is None or not is_settled or not is_same_data:
             parsed, local, running = self._prepare(batch, task, local)
+            refuse_other_glances(glances, leaders)
         if local and not (running.feed.takes_shares and self.in_force.takes_shares):
-            parsed, local = gather_shares(self._world, self.in_force.shares, parsed), False
+            parsed, local = gather_shares(world, self.in_force.shares, parsed), False
         if running is not self._adopted:
             self._adopt(running)
+        for guards in running.guards:
+            guards.feed()
+        if self._optimizer is not None and task == "train":
+            self._store.optimizer.take_edits()
+            is_hooked = any(row[1] & _HOOKED for row in table) and self._store.updates_pieces
+            self._optimizer.around = self._step_with_hooks if is_hooked else None
         return parsed, local, running
+
+    def _settings(self, batch: Batch, local: bool, running: RunningPlan | None) -> int:
+        """A digest of what the ranks must agree on, beside the program and the samples."""
+        numbers = [guards.numbers() for guards in running.guards] if running else []
+        scalars = [tensor for tensor in batch.tensors if not tensor.ndim and tensor.is_cpu] if local else []
+        return digest(self._rates(), numbers, *scalars)
+
+    def _step_with_hooks(self, gradients: Gradients, *calls: Callable[[], Any]) -> None:
+        self._hooked = HookedStep(self._store, gradients)
+        self._hooked.run(*calls)
 
     def run(self, batch: Any, task: Task, local: bool) -> tuple[dict[str, torch.Tensor], Plan]:
         """The outputs of one run on a batch, and the plan that gave them. Collective."""
         parsed, local, running = self.ready(batch, task, local)
         self._runs += 1
-        updates = self.runtime.steps
+        updates, self._hooked = self.runtime.steps, None
         try:
             # Evaluation draws from keys of its own, so that it changes nothing in training.
             self.runtime.steps = updates if task == "train" else -self._runs
@@ -126,7 +166,24 @@ class Stepper:
         finally:
             self.runtime.steps = updates
             self._view.note_unedited()
+        if not self._is_trial:
+            running.guards[0].write(outputs, self._world.device)
+        if task == "train" and self._optimizer is not None and self._optimizer.around is not None:
+            together(self._world, self._finish_hooks)
+        if running.guards[0].assumptions.writes.changes:
+            outputs = {name: tensor for name, tensor in outputs.items() if not name.startswith("(kept")}
         return outputs, running.plan
+
+    def _finish_hooks(self) -> None:
+        hooked, self._hooked = self._hooked, None
+        if hooked is not None and hooked.gathers:
+            self._warn(
+                "A hook of the optimizer uses weights or gradients, so each step gathers all of them on every rank.\n"
+                "  That takes time and memory. To clip gradients, use the strategy key max_grad_norm.",
+                "hooks",
+            )
+        if hooked is not None and hooked.failure is not None:
+            raise hooked.failure
 
     def require_mesh_fits(self) -> None:
         """A mesh of another size can be planned, but not run."""
@@ -148,7 +205,7 @@ class Stepper:
                 "The Engine was called under torch.autocast or inference mode, which do not reach a compiled step.\n"
                 "  Call it outside; for mixed precision, use the amp plugin."
             )
-        parsed = Batch.of(batch)
+        parsed = Batch.of(batch, self.capturer.subject.keywords)
         if local:
             parsed.require_only_samples("local=True joins the ranks' shares along that dim")
         return parsed
@@ -166,32 +223,35 @@ class Stepper:
         return (name for name in names if tensors[name].tensor.requires_grad)
 
     def _key(self, batch: Batch, task: Task) -> Hashable:
-        return batch.signature(), task, self.trainable(task), self.capturer.fingerprint.read()
+        return batch.signature(), task, self.trainable(task)
+
+    def _cached(self, batch: Batch, task: Task) -> RunningPlan | None:
+        """The plan for a global batch of these shapes and constants, and for the Python state as it is."""
+        key = self._key(batch, task)
+        self.capturer.see(batch)
+        fitting = (running for running, known in reversed(self.plans.items()) if known == key)
+        return next((running for running in fitting if all(guards.hold() for guards in running.guards)), None)
 
     def _prepare(self, batch: Any, task: Task, local: bool) -> tuple[Batch, bool, RunningPlan]:
         """The slow way into a step, for when anything is new or wrong on any rank."""
         self.resolve(batch, task, local)
         world, shares = self._world, self.in_force.shares
+        self._take_edits()
         parsed = together(world, lambda: self._checked(batch, task, local))
         require_same(world.gather_objects(self._rates()), RankError, "learning rates", "Step every rank's scheduler.")
-        self._view.take_edits()
         whole, in_place = compare_batches(world, shares, parsed, local)
-        key = together(world, lambda: self._key(whole, task))
-        if not all(world.gather_objects(key in self.plans)):
-            check_contents(world, shares, parsed, local)
-
-            def compiled() -> RunningPlan:
-                shared = (digest(whole.signature()), task, self.trainable(task), repr(self.in_force.strategy))
-                return RunningPlan(self._warn_of(world.once(shared, lambda: self._compile(whole, task))), self.runtime)
-
-            running = together(world, compiled)
+        check_contents(world, shares, parsed, local)
+        running = together(world, lambda: self._cached(whole, task))
+        if not all(world.gather_objects(running is not None)) or running is None:
+            self.plans.pop(running, None)  # type: ignore[arg-type]
+            running = together(world, lambda: self._running_plan(whole, task))
             if running.plan._graphs is not None:
                 patiently(world, running.compile_graphs)
-            self.plans[key] = running
+            self.plans[running] = self._key(whole, task)
             self._note_compilation(whole)
-        running = self.plans[key]
+        self._require_same_inputs(parsed, running)
         if len(set(world.gather_objects(running.digest))) > 1:
-            del self.plans[key]
+            del self.plans[running]
             remedy = "Keep the model's code, mode and constants the same on every rank."
             listing = str(running.plan.global_program).splitlines()
             require_same(world.gather_objects(listing), RankError, "programs", remedy)
@@ -200,10 +260,40 @@ class Stepper:
             self._warn("cuda_graphs is on, but this rank has no GPU, so its steps are not replayed.", "cuda_graphs")
         world.prepare(running.plan._groups)
         while len(self.plans) > CACHED_PLANS:
-            self.plans.pop(next(old for old in self.plans if old != key))
+            self.plans.pop(next(old for old in self.plans if old is not running))
+            age_shape_caches()
         if local and not in_place:
             return gather_shares(world, shares, parsed), False, running
         return parsed, local, running
+
+    def _take_edits(self) -> None:
+        self._view.take_edits()
+        if self._revision != self._view.revision:
+            self._revision, self._adopted = self._view.revision, None
+            self.plans.clear()
+            self.capturer.forget()
+
+    def _running_plan(self, batch: Batch, task: Task) -> RunningPlan:
+        shared = (digest(batch.signature()), task, self.trainable(task), repr(self.in_force.strategy))
+        plan = self._world.once(shared, lambda: self._compile(batch, task))
+        captures = [self.capturer.share(theirs) for theirs in plan._compiled.captures]
+        if None in captures:
+            plan = self._compile(batch, task)
+            captures = list(plan._compiled.captures)
+        return RunningPlan(self._warn_of(plan), self.runtime, [one.guards for one in captures if one])
+
+    def _require_same_inputs(self, batch: Batch, running: RunningPlan) -> None:
+        guards = running.guards[0]
+        read = [key for key in batch.constants if f"batch[{key!r}]" not in guards.assumptions.unread]
+        shown = [f"{key} = {batch.constants[key]!r:.60}" for key in read]
+        own = [f"{path} = {number!r}" for path, number in guards.numbers().items()]
+        entries, texts, numbers = zip(
+            *self._world.gather_objects((digest(batch.comparable(read)), shown, own)), strict=True
+        )
+        require_same(
+            entries, BatchError, "batches", "The model reads that entry, so make it equal, or a tensor.", texts
+        )
+        require_same(numbers, RankError, "Python values", "The step reads that value, so change it on every rank.")
 
     def _request(
         self, batch: Batch, task: Task, strategy: Strategy, mesh: ProcessMesh, decisions: dict[str, Any]
@@ -233,10 +323,15 @@ class Stepper:
     def _note_compilation(self, batch: Batch) -> None:
         self._compiled_at.append(self._runs)
         if len(self._compiled_at) == _TOO_MANY_COMPILATIONS and self._runs - self._compiled_at[0] < _RECENT_STEPS:
+            cause, remedy = batch.describe(), "Pad batches to a few lengths (pad_to_multiple_of=64, say)."
+            if self.capturer.changed:
+                cause = f"a new value of {', '.join(self.capturer.changed[:3])}"
+                remedy = (
+                    "The model's Python needs the value itself. Change it less often, or use it only in arithmetic."
+                )
             self._warn(
                 f"{_TOO_MANY_COMPILATIONS} of the last {_RECENT_STEPS} steps each needed a new program, the latest for "
-                f"{batch.describe()}.\n  Pad batches to a few lengths (pad_to_multiple_of=64, say), and pass numbers "
-                "that change, in the batch or the model, as tensors.",
+                f"{cause}.\n  {remedy}",
                 "recompiling",
             )
 
@@ -252,9 +347,15 @@ class Stepper:
 
     def _adopt(self, running: RunningPlan) -> None:
         generation = self._store.generation
+        self._store.check_sources()
         self._store.adopt(running.plan.global_program)
         if self._store.generation != generation:
-            for other in self.plans.values():
+            for other in self.plans:
                 other.release()
         self._adopted, self._decisions = running, running.plan._compiled.decisions
-        self.plans.move_to_end(next(key for key, cached in self.plans.items() if cached is running))
+        self.plans.move_to_end(running)
+        program, tensors = running.plan.global_program, self._store.subject.tensors
+        if program.find("update"):
+            unheld = [s.source for s in program.states.values() if s.kind == "parameter" and s.source in tensors]
+            unheld = [name for name in unheld if name and not self._store.optimizer.trains(name)]
+            self._left_out.note({name: t for name in unheld if name and (t := tensors[name].tensor).requires_grad})

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from meshpass.capture import Subject
-from meshpass.engine.absent import make_absent, make_present
+from meshpass.capture.placeholders import free, restore, track
+from meshpass.engine.agreement import together
 from meshpass.engine.nesting import nested_views
 from meshpass.engine.optimizer_state import OptimizerStates
 from meshpass.engine.pieces import Pieces
@@ -48,6 +48,8 @@ class Store:
         arrangements: by the name of a tensor of the model, or of a state that a plugin added.
         pending: values that wait for a program to say where they go: a meta tensor's, or loaded ones.
         written: the tensors that steps change.
+        updated: those that the last training program gives to the optimizer.
+        has_sources: something may wait in a file, on some rank.
         generation: grows whenever a piece moves to other memory.
     """
 
@@ -60,17 +62,50 @@ class Store:
         self.pending: dict[str, Source] = {}
         self.written: set[str] = set()
         self.generation = 0
-        for name, entry in subject.tensors.items():
-            tensor = entry.tensor
-            self.arrangements[name] = kept = Arrangement(tuple(tensor.shape), tensor.dtype)
-            if tensor.is_meta:
-                make_absent(tensor, name, pieces.device)
-            else:
-                tensor.data = pieces.broadcast(tensor.detach().to(pieces.device).contiguous(), 0)
-                self.arrangements[name] = replace(kept, copies=(Copy(name, tensor.dtype, pieces.everywhere),))
-                self.tensors[name] = tensor.detach()
+        self.updated: set[str] = set()
+        self.has_sources = bool(given)
+        for name in subject.tensors:
+            self.add(name)
             if name in given:
                 self.assign(name, given[name])
+
+    def add(self, name: str) -> None:
+        """Start keeping a tensor of the model, as rank 0 has it. Collective."""
+        tensor, pieces = self.subject.tensors[name].tensor, self.pieces
+        self.arrangements[name] = kept = Arrangement(tuple(tensor.shape), tensor.dtype)
+        if tensor.is_meta:
+            free(tensor, name, pieces.device)
+            return
+        tensor.data = pieces.broadcast(tensor.detach().to(pieces.device).contiguous(), 0)
+        self.arrangements[name] = replace(kept, copies=(Copy(name, tensor.dtype, pieces.everywhere),))
+        self.tensors[name] = tensor.detach()
+        if pieces.world.size > 1:
+            track(tensor)
+
+    def remove(self, name: str) -> None:
+        """Stop keeping a tensor that the model no longer has."""
+        for copy in self.arrangements.pop(name).copies:
+            del self.tensors[copy.name]
+        self.pending.pop(name, None)
+        self.written.discard(name)
+
+    def check_sources(self) -> None:
+        """Refuse values that wait in files which have changed since they were loaded. Collective."""
+        if self.has_sources:
+            sources = [*self.pending.values(), *self.optimizer.sources()]
+
+            def check() -> None:
+                for source in sources:
+                    source.check()
+
+            together(self.pieces.world, check)
+            self.has_sources = any(self.pieces.world.gather_objects(bool(sources)))
+
+    @property
+    def updates_pieces(self) -> bool:
+        """Whether on some rank the optimizer updates other tensors than the model's own."""
+        trues = ((self.arrangements[name], self.arrangements[name].copies[0]) for name in self.updated)
+        return any(true.dist != self.pieces.everywhere or true.dtype != kept.dtype for kept, true in trues)
 
     def is_spread(self, name: str) -> bool:
         """Whether some rank's model lacks the tensor, so that reading it takes every rank."""
@@ -85,6 +120,7 @@ class Store:
 
     def adopt(self, program: Program) -> None:
         """Rearrange whatever `program` keeps differently from the programs before it. Collective."""
+        self.optimizer.take_edits()
         updated = {value.name for op in program.find("update") for value in op["parameters"]}
         changed = updated | {op["state"].name for op in program.find("write_state")}
         states: dict[str, list[State]] = defaultdict(list)
@@ -103,6 +139,8 @@ class Store:
             if writes:
                 self.written.add(name)
                 self.pending.pop(name, None)
+        if updated:
+            self.updated = {name for name, group in states.items() if group[0].name in updated}
         self.optimizer.point_at_targets()
 
     def _for_reading(self, name: str, wanted: tuple[Copy, ...]) -> tuple[Copy, ...]:
@@ -120,28 +158,30 @@ class Store:
         if moves := old.copies != copies:
             source = self.pending[name].opened() if name in self.pending else InMemory(self._true_values(name))
             if old.copies:
-                self.optimizer.take_out(name, old.shape, old.copies[0].dist)
+                self.optimizer.take_out(name)
             for copy in old.copies:
                 del self.tensors[copy.name]
             self.arrangements[name] = replace(old, copies=copies)
             self._distribute(name, source)
         if moves or trains:
             self.pending.pop(name, None)
-            self._point_optimizer_at(name, moves, trains)
+            self._point_optimizer_at(name, trains)
 
-    def _point_optimizer_at(self, name: str, moved: bool, trains: bool) -> None:
+    def _point_optimizer_at(self, name: str, trains: bool) -> None:
         kept = self.arrangements[name]
         true = kept.copies[0]
         target = self.subject.tensors[name].tensor if self.shown_copy(name) == true else self.tensors[true.name]
-        self.optimizer.put_in(name, target, kept.shape, true.dist, moved, trains)
+        self.optimizer.put_in(name, target, kept.shape, true.dist, trains)
 
     def _distribute(self, name: str, source: Source) -> None:
         kept, shown = self.arrangements[name], self.shown_copy(name)
         if shown is not None:
             whole = source.read(whole_box(kept.shape)).to(self.pieces.device, kept.dtype).contiguous()
-            make_present(self.subject.tensors[name].tensor, whole)
+            restore(self.subject.tensors[name].tensor, whole)
+            if len(kept.copies) > 1 or self.pieces.world.size > 1:
+                track(self.subject.tensors[name].tensor)
         elif name in self.subject.tensors:
-            make_absent(self.subject.tensors[name].tensor, name, self.pieces.device)
+            free(self.subject.tensors[name].tensor, name, self.pieces.device)
         for copy in kept.copies:
             # A piece of the model's tensor stays a view of it where it can; any other must not pin the whole.
             shares = shown is not None and copy.dtype == kept.dtype
@@ -175,12 +215,6 @@ class Store:
         for copy in copies:
             self.tensors[copy.name].copy_(self.pieces.own(source, copy.dist))
 
-    def assign_optimizer_state(self, name: str, state: dict[str, Any]) -> None:
-        """Give a parameter new optimizer state: now if training has placed it, else when it does."""
-        self.optimizer.pending[name] = state
-        if name in self.optimizer.placed:
-            self._point_optimizer_at(name, moved=False, trains=True)
-
     def take_edit(self, name: str, whole: torch.Tensor) -> None:
         """Follow the user's version of a tensor. What is unchanged keeps any precision beyond the model's dtype."""
         copies = self.arrangements[name].copies
@@ -188,4 +222,9 @@ class Store:
             self.pending[name] = InMemory(whole)
         for copy in copies:
             held, new = self.tensors[copy.name], self.pieces.own(InMemory(whole), copy.dist)
-            held.copy_(new if held.dtype == new.dtype else torch.where(held.to(new.dtype) == new, held, new))
+            held.copy_(merged(held, new))
+
+
+def merged(held: torch.Tensor, edited: torch.Tensor) -> torch.Tensor:
+    """`edited`, with any further precision of `held` where it is unchanged."""
+    return edited if held.dtype == edited.dtype else torch.where(held.to(edited.dtype) == edited, held, edited)

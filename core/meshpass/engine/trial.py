@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,9 +52,9 @@ def scratch_store(store: Store) -> Store:
     real = store.optimizer.local
     states = OptimizerStates(real and LocalOptimizer(_twin(real, tensors), tensors), store.pieces)
     for name in real.names() if real else ():
-        state = store.optimizer.pending.get(name) or store.optimizer.of(name)
-        # Placing a parameter copies what it reads from a source.
-        states.pending[name] = {key: InMemory(e) if isinstance(e, torch.Tensor) else e for key, e in state.items()}
+        state = store.optimizer.of(name)
+        copies = {key: _Copied(e, partial(InMemory, e)) for key, e in state.items() if isinstance(e, torch.Tensor)}
+        states.assign(name, state | copies)
     return Store(subject, store.pieces, states, {name: values(name) for name in tensors})
 
 
@@ -65,9 +66,10 @@ def _hollow(entry: ModelTensor) -> ModelTensor:
 
 def _twin(real: LocalOptimizer, tensors: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
     """The same class and settings, without state, hooks or the `step` that a scheduler wraps."""
-    replaced: dict[int, Any] = {id(real.targets[name]): tensors[name] for name in real.names()}
-    replaced[id(real.optimizer.state)] = defaultdict(dict)
-    replaced |= {id(held): OrderedDict() for key, held in vars(real.optimizer).items() if key.endswith("_hooks")}
+    held = [tensor for group in real.optimizer.param_groups for tensor in group["params"]]
+    replaced: dict[int, Any] = {id(tensor): tensors[name] for tensor, name in zip(held, real.names(), strict=True)}
+    replaced |= {id(state): defaultdict(dict) for state in real.states()}
+    replaced |= {id(hooks): OrderedDict() for key, hooks in vars(real.optimizer).items() if key.endswith("_hooks")}
     twin = replaced[id(real.optimizer)] = object.__new__(type(real.optimizer))
     vars(twin).update(
         copy.deepcopy({key: held for key, held in vars(real.optimizer).items() if key != "step"}, replaced)

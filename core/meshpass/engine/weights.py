@@ -8,11 +8,13 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+import torch
+from safetensors import SafetensorError
 
 from meshpass.capture import Subject
-from meshpass.engine.initialisers import Initialised, hollow_tensors
-from meshpass.engine.sources import InFiles, Source, StoredPiece, whole_box
+from meshpass.engine.initialisers import Initialised
+from meshpass.engine.sources import InFiles, MappedFile, Source, StoredPiece, whole_box
+from meshpass.engine.transformers_names import as_transformers_loads
 from meshpass.errors import CheckpointError, MeshpassWarning, suggest
 
 Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -22,20 +24,22 @@ def first_values(subject: Subject, weights: Weights | None, seed: int) -> dict[s
     """A source for each tensor that `weights` has, and for each other one that has no values."""
     sources = {} if weights is None else _from_files(subject, weights)
     lacking = [name for name, entry in subject.tensors.items() if entry.tensor.is_meta and name not in sources]
-    hollow = hollow_tensors(subject) if lacking else {}
+    hollow = subject.hollow() if lacking else {}
     return sources | {name: Initialised(subject, name, seed, hollow) for name in lacking}
 
 
 def _from_files(subject: Subject, weights: Weights) -> dict[str, Source]:
     paths = [Path(weights)] if isinstance(weights, str | os.PathLike) else [Path(path) for path in weights]
-    stored = {key: source for path in paths for file in _files_at(path) for key, source in _tensors_in(file).items()}
+    files = {key: source for path in paths for file in _files_at(path) for key, source in _tensors_in(file).items()}
+    _refuse_quantized(files, paths, subject)
+    stored = as_transformers_loads(subject.model, files)
     sources: dict[str, Source] = {}
     missing = []
-    persistent = {id(tensor) for tensor in subject.model.state_dict(keep_vars=True).values()}
+    persistent = set(subject.state_dict_names().values())
     matches = {
         name: [(len(alias) - len(key), key) for alias in entry.aliases if (key := _key_for(alias, stored))]
         for name, entry in subject.tensors.items()
-        if id(entry.tensor) in persistent
+        if name in persistent
     }
     # A key belongs to the name that is closest to it: `norm.weight` is not also `blocks.9.norm.weight`.
     claims = sorted((abs(extra), key, name) for name, found in matches.items() for extra, key in found)
@@ -61,13 +65,49 @@ def _from_files(subject: Subject, weights: Weights) -> dict[str, Source]:
     if fixed or not sources:
         name = (fixed or missing)[0]
         raise CheckpointError(f"weights has no tensor for {name}.\n  {suggest(name, stored)}")
+    _refuse_half_loaded(subject, missing, {key: stored[key] for key in stored.keys() - owners.keys()})
     if missing:
         listing = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
         warnings.warn(f"weights has no tensor for {listing}; they start untrained.", MeshpassWarning, stacklevel=2)
     return sources
 
 
-def _key_for(name: str, stored: dict[str, InFiles]) -> str | None:
+def _refuse_quantized(files: dict[str, InFiles], paths: list[Path], subject: Subject) -> None:
+    """Such a tensor means something only with its scales, which a cast would ignore."""
+    own = {entry.tensor.dtype for entry in subject.tensors.values()}
+    found = [
+        f"{key} in {source.dtype}"
+        for key, source in files.items()
+        if _is_quantized(source.dtype) and source.dtype not in own
+    ]
+    for config in (path / "config.json" for path in paths):
+        if config.is_file() and b'"quantization_config": {' in config.read_bytes():
+            found.append(f"a quantization_config in {config}")
+    if found:
+        raise CheckpointError(
+            f"weights is quantized: it has {found[0]}.\n"
+            "  Use the unquantized checkpoint, or dequantize this one with from_pretrained and save it again."
+        )
+
+
+def _is_quantized(dtype: torch.dtype) -> bool:
+    return dtype is torch.int8 or (dtype.is_floating_point and dtype.itemsize == 1)
+
+
+def _refuse_half_loaded(subject: Subject, missing: list[str], unused: dict[str, Source]) -> None:
+    """A new head is a few tensors. Where most find nothing while the files have as much to spare, names differ."""
+    lacking = [name for name in missing if subject.tensors[name].is_parameter]
+    parameters = sum(entry.is_parameter for name, entry in subject.tensors.items())
+    shapes = {source.shape for source in unused.values()}
+    misnamed = [name for name in lacking if tuple(subject.tensors[name].tensor.shape) in shapes]
+    if len(misnamed) > max(parameters / 4, 4) or (misnamed and len(lacking) > parameters / 2):
+        raise CheckpointError(
+            f"weights has no tensor for {len(lacking)} of the model's {parameters} parameters, such as {misnamed[0]}, "
+            f"and has {len(unused)} that the model lacks.\n  {suggest(misnamed[0], unused)} Rename them in the files."
+        )
+
+
+def _key_for(name: str, stored: dict[str, Source]) -> str | None:
     """The key that is `name`, but for the wrappers that a task head or an adapter adds or lacks."""
     parts = [part for part in name.split(".") if part != "base_layer"]
     shortest = 1 if len(parts) == 1 else 2
@@ -98,9 +138,9 @@ def _files_at(path: Path) -> list[Path]:
 
 def _tensors_in(path: Path) -> dict[str, InFiles]:
     try:
-        file = safe_open(path, "pt")
+        file = MappedFile(path)
         # The tensors are mapped, not read.
-        mapped = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        mapped = {key: file.tensors.get_tensor(key) for key in file.tensors.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise CheckpointError(
             f"{path} cannot be read as safetensors: {error}\n"

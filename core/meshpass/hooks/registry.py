@@ -168,10 +168,15 @@ class Registry:
                     found += [(impl.plugin_name, item) for item in items]
         return found
 
-    def rules(self) -> RuleTable:
-        """The built-in sharding rules, and the plugins' on top of them."""
+    def rules(self, skip: Collection[str] = ()) -> RuleTable:
+        """The built-in sharding rules, and on top of them those of the plugins.
+
+        Of those in `skip`, only the rules for their own ops count, since a model may call these with the section off.
+        """
         functions, owners = dict(BUILTIN_RULES), {}  # type: ignore[var-annotated]
         for plugin, (kind, function) in self.collect("meshpass_sharding_rules"):
+            if plugin in skip and kind.partition(".")[0] not in (plugin, f"meshpass_{plugin}"):
+                continue
             if kind in owners:
                 raise PluginError(
                     f"The plugins {owners[kind]!r} and {plugin!r} both give a rule for {kind}.\n"

@@ -16,6 +16,7 @@ from meshpass.hooks.registry import PluginInfo, Registry, available_plugins
 from meshpass.hooks.section import Options, Section, unknown_key
 from meshpass.hooks.strategy_file import read_strategy_file, write_strategy_file
 from meshpass.layout import ProcessMesh
+from meshpass.rules import RuleTable
 
 BATCH_AXIS = "dp"
 
@@ -186,9 +187,11 @@ class Strategy:
 
     def collect(self, hook: str, **arguments: Any) -> list[tuple[str, Any]]:
         """What the plugins that are on return from `hook`, each item with its plugin's name."""
+        return self.registry.collect(hook, self._plugins_off(), strategy=self, **arguments)
+
+    def _plugins_off(self) -> set[str]:
         owners = self.registry.section_owners
-        off = set(owners.values()) - {owners[name] for name, section in self._sections.items() if section.enable}
-        return self.registry.collect(hook, off, strategy=self, **arguments)
+        return set(owners.values()) - {owners[name] for name, section in self._sections.items() if section.enable}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Strategy) and self.to_dict() == other.to_dict()
@@ -201,6 +204,11 @@ class Strategy:
 
     def __repr__(self) -> str:
         return f"Strategy({self.to_dict()})"
+
+
+def rules_of(strategy: Strategy) -> RuleTable:
+    """The sharding rules in force: the built-in ones, and those of the plugins that are on."""
+    return strategy.registry.rules(strategy._plugins_off())
 
 
 def is_reserved(name: str) -> bool:
@@ -217,7 +225,8 @@ def _read_section(section: type[Section], given: Any) -> Section:
         raise StrategyError(
             f"{section.name} is {given!r}.\n  Give a mapping with keys from {list(section.model_fields)}."
         )
-    return section.read({"enable": True, **(given or {})})
+    settings = dict(given or {})
+    return section.read({**settings, "enable": True if settings.get("enable") is None else settings["enable"]})
 
 
 def _missing(key: object, given: Any, registry: Registry, blocked: list[str]) -> StrategyError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +13,7 @@ from meshpass.errors import CompileError
 from meshpass.ir.kinds import COMMUNICATION, EFFECTS
 from meshpass.ir.op import Op, Phase, Value
 from meshpass.ir.printer import format_program
+from meshpass.ir.signature import written_arguments
 from meshpass.layout import DistAttr, ProcessMesh, Shape
 
 
@@ -168,8 +170,17 @@ class Program:
     def remove_dead_ops(self) -> None:
         """Erase every op that nothing with an effect depends on."""
         for op in reversed(self.ops):
+            # A torch op with no results is there for its effect, as an assertion is.
+            is_check = op.target is not None and not op.results
             if op.kind not in EFFECTS and not any(value.users for value in op.defined):
-                self.erase(op)
+                if op.target is not None and (written := written_arguments(op.target)):
+                    raise CompileError(
+                        f"{op} changes its argument {written[0][1]!r} in place, and nothing uses a result of it.\n"
+                        "  Values do not change: compute a new one, and store it with write_state.",
+                        op,
+                    )
+                if not is_check:
+                    self.erase(op)
 
     def sort_by_phase(self) -> None:
         """Put the ops in the order of their phases, keeping the order within each."""
@@ -217,7 +228,7 @@ class RankProgram(Program):
     """What one class of ranks runs. Values keep global shapes; `rank` gives the local ones.
 
     Attributes:
-        rank: a member of the class.
+        rank_reads: how often code outside the core has read `rank`.
         schedule: the jobs in running order. An `AFTER` op in a micro-batch's job runs in the last
             run of that job only.
         lockstep: the `(mesh, axes)` pairs along which all members of a group run the same ops. A pass
@@ -226,9 +237,19 @@ class RankProgram(Program):
 
     def __init__(self, mesh: ProcessMesh, rank: int) -> None:
         super().__init__(mesh)
-        self.rank = rank
+        self._rank, self.rank_reads = rank, 0
         self.schedule: list[Job | Exchange] = []
         self.lockstep: set[tuple[ProcessMesh, tuple[str, ...]]] = set()
+
+    @property
+    def rank(self) -> int:
+        """A member of the class. A pass may ask it for what all members share, such as local shapes."""
+        self.rank_reads += not sys._getframe(1).f_globals.get("__name__", "").startswith("meshpass.")
+        return self._rank
+
+    def position(self, axis: str) -> int:
+        """Where the class lies along an axis that tells classes apart, as a pipeline's does."""
+        return self.mesh.index(self._rank, axis)
 
     @property
     def jobs(self) -> list[Job]:

@@ -11,6 +11,7 @@ import torch
 from meshpass._torch import FakeTensorMode, OpOverload, schema, tree_leaves
 from meshpass.errors import CompileError
 from meshpass.ir.op import Op, Value, map_values
+from meshpass.ir.shape_cache import ShapeCache
 from meshpass.layout import Shape
 
 SHAPE_ARGUMENT = {"aten.reshape": "shape", "aten.expand": "size", "aten.full": "size"} | dict.fromkeys(
@@ -18,7 +19,7 @@ SHAPE_ARGUMENT = {"aten.reshape": "shape", "aten.expand": "size", "aten.full": "
 )
 """The arguments that spell out the result's shape, and so must follow it when the op is split."""
 
-_results: dict[Hashable, list[tuple[Shape, torch.dtype]]] = {}
+_results = ShapeCache[list[tuple[Shape, torch.dtype]]]()
 
 
 def kind_of(target: OpOverload) -> str:
@@ -90,12 +91,14 @@ def freeze(argument: Any) -> Hashable:
 def infer_results(target: OpOverload, named: Mapping[str, Any]) -> list[tuple[Shape, torch.dtype]]:
     """The shape and dtype of each tensor that the op returns."""
     key = (target, freeze(named), torch.get_default_dtype())
-    if key not in _results:
-        with FakeTensorMode():
-            filled = {n: map_values(a, lambda v: torch.empty(v.shape, dtype=v.dtype)) for n, a in named.items()}
-            if "device" in filled:
-                filled["device"] = torch.device("cpu")
-            args, kwargs = call_arguments(target, filled)
-            returned = tree_leaves(target(*args, **kwargs))
-        _results[key] = [(tuple(t.shape), t.dtype) for t in returned if isinstance(t, torch.Tensor)]
-    return _results[key]
+    return _results.get(key, lambda: _run_on_fakes(target, named))
+
+
+def _run_on_fakes(target: OpOverload, named: Mapping[str, Any]) -> list[tuple[Shape, torch.dtype]]:
+    with FakeTensorMode():
+        filled = {n: map_values(a, lambda v: torch.empty(v.shape, dtype=v.dtype)) for n, a in named.items()}
+        if "device" in filled:
+            filled["device"] = torch.device("cpu")
+        args, kwargs = call_arguments(target, filled)
+        returned = tree_leaves(target(*args, **kwargs))
+    return [(tuple(t.shape), t.dtype) for t in returned if isinstance(t, torch.Tensor)]

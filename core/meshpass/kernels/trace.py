@@ -13,12 +13,15 @@ import torch
 
 from meshpass._torch import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode, storage_id, tree_leaves
 from meshpass.ir import map_values
+from meshpass.ir.shape_cache import ShapeCache
 from meshpass.ir.signature import call_arguments, freeze
 from meshpass.layout import Shape
 
-_CACHE_SIZE = 8192
 _ONE_GRADIENT_LAYOUT = {torch.ops.aten._scaled_dot_product_cudnn_attention.default}
 """torch caches these kernels' backward plans without the strides of the gradient, so it is given the result's."""
+
+_CHECKED_ONLY_ON_REAL_TENSORS = {torch.ops.aten.one_hot.default}
+"""Under a trace these take another way, which accepts any value. So they stay one call."""
 
 
 class UntraceableError(Exception):
@@ -167,8 +170,11 @@ class Trace:
             remaining = iter(self._inputs)
             filled = {name: map_values(arg, lambda _: next(remaining)) for name, arg in args.items()}
             positional, keywords = call_arguments(target, filled)
-            with self._recorder:
-                returned = target(*positional, **keywords)
+            if target in _CHECKED_ONLY_ON_REAL_TENSORS:
+                returned = self._recorder.__torch_dispatch__(target, (), positional, keywords)
+            else:
+                with self._recorder:
+                    returned = target(*positional, **keywords)
             self._outputs = [t for t in tree_leaves(returned) if isinstance(t, torch.Tensor)]
             self.results: list[Slot] = self._recorder.slot(self._outputs)
         self.steps = self._recorder.steps
@@ -202,7 +208,7 @@ def _laid_out_like(result: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor
     return gradient if gradient.stride() == result.stride() else torch.empty_like(result).copy_(gradient)
 
 
-_traces: dict[Hashable, Trace] = {}
+_traces = ShapeCache[Trace]()
 
 
 def trace(
@@ -217,8 +223,4 @@ def trace(
         args = {**args, "device": device}
     static = freeze({name: map_values(arg, lambda _: Ellipsis) for name, arg in args.items()})
     key = (target, static, tuple(metas), differentiated, device, torch.get_default_dtype())
-    if key not in _traces:
-        if len(_traces) >= _CACHE_SIZE:
-            del _traces[next(iter(_traces))]
-        _traces[key] = Trace(target, args, metas, differentiated, device)
-    return _traces[key]
+    return _traces.get(key, lambda: Trace(target, args, metas, differentiated, device))

@@ -54,20 +54,28 @@ class Group:
             return (tensor * self.size if reduction == "avg" else tensor / self.size).contiguous()
         return tensor.new_zeros(tensor.shape) if reduction == "sum" and self.index else tensor.contiguous()
 
-    def all_reduce(self, tensors: Tensors, reduction: str, flat: torch.Tensor | None = None) -> Pending:
-        """Reduce contiguous tensors, overwriting them. `flat` is the buffer they are views of, if any."""
+    def all_reduce(
+        self, tensors: Tensors, reduction: str, flat: torch.Tensor | None = None, wide: bool = False
+    ) -> Pending:
+        """Reduce contiguous tensors, overwriting them. `flat` is the buffer they are views of, if any.
+
+        With `wide`, they travel and are summed in float32.
+        """
         if flat is None and len(tensors) == 1:
             flat = tensors[0].view(-1)
         elif flat is None:
             flat = torch.cat([tensor.view(-1) for tensor in tensors])
             parts = flat.split([tensor.numel() for tensor in tensors])
             tensors = [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
-        work = self._world.all_reduce(self._ranks, *reducible(flat, reduction)) if len(flat) else None
-        return Pending(work, lambda: self._averaged(flat, reduction, tensors))
+        total = flat.float() if wide else flat
+        work = self._world.all_reduce(self._ranks, *reducible(total, reduction)) if len(flat) else None
+        return Pending(work, lambda: self._finished(flat, total, reduction, tensors))
 
-    def _averaged(self, flat: torch.Tensor, reduction: str, results: Tensors) -> Tensors:
+    def _finished(self, flat: torch.Tensor, total: torch.Tensor, reduction: str, results: Tensors) -> Tensors:
         if reduction == "avg":
-            flat.div_(self.size)
+            total.div_(self.size)
+        if total is not flat:
+            flat.copy_(total)
         return results
 
     def parcels(self, cuts: Sequence[Cut], dtype: torch.dtype) -> Parcels:

@@ -7,7 +7,7 @@ import itertools
 import linecache
 import math
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,12 +16,12 @@ import torch
 from meshpass._torch import below_autograd, foreach_norm
 from meshpass.errors import CaptureError
 from meshpass.ir import Exchange, RankProgram
+from meshpass.kernels import with_strides
 from meshpass.layout import Box, ProcessMesh, Shape, box_index
 from meshpass.runtime import products
 from meshpass.runtime.buffers import flat_runs
 from meshpass.runtime.collectives import Group, Pending, as_bytes
 from meshpass.runtime.emit import Code
-from meshpass.runtime.graphs import with_strides
 from meshpass.runtime.heap import keep_freed_memory
 from meshpass.runtime.world import Transfer, World
 
@@ -40,6 +40,18 @@ def mixed_seed(*numbers: int) -> int:
         state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _MASK
         state ^= state >> 31
     return state
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """A sum's last bit depends on how many threads share it, and every rank must get the same."""
+    if (threads := torch.get_num_threads()) > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
 
 
 class Runtime:
@@ -168,7 +180,8 @@ class Runtime:
     def square_sum(self, tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         if self.device.type == "cpu" and all(tensor.dtype == dtype for tensor in tensors):
             # On a CPU, a dot product is several times faster than a norm.
-            return torch.stack([torch.dot(flat, flat) for flat in flat_runs(tensors)]).sum()
+            with _one_thread():
+                return torch.stack([torch.dot(flat, flat) for flat in flat_runs(tensors)]).sum()
         norms = foreach_norm(tensors, 2, None if any(t.is_complex() for t in tensors) else dtype)
         return torch.stack([norm.to(dtype) for norm in norms]).square().sum()
 
@@ -209,7 +222,7 @@ class Runtime:
         if not pairs:
             return [leaves[i].new_zeros(leaves[i].shape) for i in wrt]
         # A backward may write to its cotangent, which other ops may share.
-        outputs, seeds = [result for result, _ in pairs], [cotangent.clone() for _, cotangent in pairs]
+        outputs, seeds = [result for result, _ in pairs], [Runtime.copy(cotangent) for _, cotangent in pairs]
         gradients = torch.autograd.grad(
             outputs, [leaves[i] for i in wrt], seeds, retain_graph=True, materialize_grads=True
         )

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from meshpass._torch import prefixed_store
 from meshpass.errors import MeshpassError, RankError
 
+NOTES = "meshpass/faults"
+
 
 def grace_seconds(timeout: float) -> float:
     """The part of `timeout` that is kept for finding out what happened."""
@@ -29,7 +31,7 @@ def reporting_faults(rank: int, size: int, timeout: float) -> Iterator[None]:
     except Exception as error:
         if size == 1 or not dist.is_initialized() or getattr(error, "_is_reported", False):
             raise
-        notes = prefixed_store("meshpass/faults")
+        notes = prefixed_store(NOTES)
         if not _is_lost_contact(error):
             # Our own errors are raised on every rank at once, and the job may well go on after one.
             if not isinstance(error, MeshpassError):
@@ -43,6 +45,12 @@ def reporting_faults(rank: int, size: int, timeout: float) -> Iterator[None]:
         raise explained from error
 
 
+def note_finished(notes: Any, rank: int) -> None:
+    """Say that this rank's script has ended without an error."""
+    with suppress(Exception):  # The store's host may have finished first.
+        notes.set(f"finished/{rank}", "")
+
+
 def _is_lost_contact(error: Exception) -> bool:
     return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))
 
@@ -53,7 +61,10 @@ def _first_cause(notes: Any, rank: int, size: int, timeout: float) -> str:
         notes.set(f"waiting/{rank}", "")
         while not notes.check(["cause"]):
             silent = [other for other in range(size) if not notes.check([f"waiting/{other}"])]
-            if not silent:
+            if finished := [other for other in silent if notes.check([f"finished/{other}"])]:
+                why = "it ran out of data, or left its loop, before the others"
+                notes.compare_set("cause", "", f"Rank {finished[0]} has finished: {why}.")
+            elif not silent:
                 notes.compare_set("cause", "", f"Every rank was waiting for another for the timeout of {timeout:g} s.")
             elif time.monotonic() > deadline:
                 who = f"Rank {', '.join(map(str, silent[:8]))}"
@@ -61,4 +72,4 @@ def _first_cause(notes: Any, rank: int, size: int, timeout: float) -> str:
             time.sleep(0.05)
         return str(notes.get("cause").decode())
     except Exception:
-        return "Rank 0's host, which keeps the job's store, died or cannot be reached."
+        return "Rank 0, whose host keeps the job's store, has finished, died or cannot be reached."

@@ -14,8 +14,7 @@ from meshpass.errors import CompileError
 from meshpass.hooks.backend import CodeBackend, GraphFunction
 from meshpass.hooks.registry import blame
 from meshpass.ir.signature import freeze
-from meshpass.kernels import Meta
-from meshpass.layout import Shape
+from meshpass.kernels import Meta, has_strides, strided_copy, zeros_like
 from meshpass.runtime.calls import map_leaves
 
 
@@ -73,7 +72,7 @@ class Graph:
         """Have the back end compile it, unless it has."""
         if self._function is None:
             with blame(self._plugin, f"compiling {self._where}"), torch.no_grad():
-                examples = [_zeros(meta, self._device) for meta in self._recipe.inputs]
+                examples = [zeros_like(meta, self._device) for meta in self._recipe.inputs]
                 function = self._backend.compile(self._recipe.as_module(), examples)
                 if not callable(function):
                     raise CompileError(f"It returned {function!r}, which is not a function.")
@@ -90,12 +89,12 @@ class Graph:
                 raise CompileError(f"Its function returned {found}, where the graph returns {wanted}.")
         storages, unfit = {storage_id(tensor) for tensor in inputs}, set()
         for position, (result, meta) in enumerate(zip(results, metas, strict=True)):
-            if storage_id(result) in storages or not _has_strides(result, meta.stride):
+            if storage_id(result) in storages or not has_strides(result, meta.stride):
                 unfit.add(position)
             storages.add(storage_id(result))
 
         def mended(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            return [_copy(tensor, metas[i].stride) if i in unfit else tensor for i, tensor in enumerate(given)]
+            return [strided_copy(tensor, metas[i].stride) if i in unfit else tensor for i, tensor in enumerate(given)]
 
         self.run = (lambda inputs: mended(function(inputs))) if unfit else function
         return mended(results)
@@ -122,25 +121,3 @@ class Graphs:
         if key not in self._known:
             self._known[key] = Graph(recipe, where, self)
         return self._known[key]
-
-
-def with_strides(tensor: torch.Tensor, stride: Shape) -> torch.Tensor:
-    """A kernel's real result as it was traced, which is how a graph expects it."""
-    return tensor if _has_strides(tensor, stride) else _copy(tensor, stride)
-
-
-def _has_strides(tensor: torch.Tensor, stride: Shape) -> bool:
-    found = tensor.stride()
-    return found == stride or all(n <= 1 or a == b for n, a, b in zip(tensor.shape, found, stride, strict=True))
-
-
-def _copy(tensor: torch.Tensor, stride: Shape) -> torch.Tensor:
-    copy = tensor.new_empty_strided(tensor.shape, stride)
-    distinct = tuple(slice(None if step else 1) for step in stride)
-    copy[distinct] = tensor[distinct]
-    return copy
-
-
-def _zeros(meta: Meta, device: torch.device) -> torch.Tensor:
-    extent = 1 + sum((size - 1) * step for size, step in zip(meta.shape, meta.stride, strict=True))
-    return torch.zeros(extent, dtype=meta.dtype, device=device).as_strided(meta.shape, meta.stride).detach()

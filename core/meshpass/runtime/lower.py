@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -194,7 +195,12 @@ class _Lowering:
     def _all_reduce(self, op: Op) -> list[Var]:
         group, reduction = self._group(op), _reduction(op.operands[0], op["axes"][0])
         if op.phase is not Phase.AFTER:
-            return self._start(op, ".all_reduce", [group, [self._owned(op, v) for v in op.operands], reduction], True)
+            return self._start(
+                op,
+                ".all_reduce",
+                [group, [self._owned(op, v) for v in op.operands], reduction, *[None, True] * is_summed_wide(op)],
+                True,
+            )
         # What is reduced once a step is summed or written straight into a buffer that is kept.
         flat, slots = (
             Var(hint="bucket"),
@@ -209,7 +215,7 @@ class _Lowering:
             if call is not None:
                 call.args[2] = slot
             self.emit(op, "rt.store" if call else ".copy_", [slot, self.var(value, op)], [], True)
-        return self._start(op, ".all_reduce", [group, slots, reduction, flat], True)
+        return self._start(op, ".all_reduce", [group, slots, reduction, flat, *[True] * is_summed_wide(op)], True)
 
     def _all_gather(self, op: Op) -> list[Var]:
         cuts = tuple(
@@ -226,9 +232,8 @@ class _Lowering:
     def _reduce_scatter(self, op: Op) -> list[Var]:
         (axis,) = op["axes"]
         cuts = tuple(self._cut(a, a.layout, b.layout, axis) for a, b in zip(op.operands, op.results, strict=True))
-        return self._start(
-            op, ".reduce_scatter", [self._parcels(op, cuts), self._operands(op), _reduction(op.operands[0], axis)]
-        )
+        args = [self._parcels(op, cuts), self._operands(op), _reduction(op.operands[0], axis)]
+        return self._start(op, ".reduce_scatter", [*args, *[True] * is_summed_wide(op)])
 
     def _all_to_all(self, op: Op) -> list[Var]:
         (axis,), (value,), dst = op["axes"], op.operands, op.result.layout
@@ -247,6 +252,18 @@ class _Lowering:
     def _recv(self, op: Op) -> list[Var]:
         peer = self.emit(None, "rt.peer", [op.layout.mesh, op["source"]], Var(hint="peer"))
         return self._start(op, "rt.recv", [op.result.local_shape(self.rank), op.result.dtype, peer])
+
+
+def is_summed_wide(op: Op) -> bool:
+    """A ring rounds at each member, so past a few of them half-precision terms are summed in float32.
+
+    Activations get more room than gradients, since tensor parallelism sums them in every layer.
+    """
+    if op.kind not in ("all_reduce", "reduce_scatter") or op.operands[0].dtype not in (torch.bfloat16, torch.float16):
+        return False
+    is_gradient = op.phase is Phase.AFTER or "gradient.of" in op.tags
+    members = math.prod(map(op.layout.mesh.size, op["axes"]))
+    return members > (4 if is_gradient else 8) and _reduction(op.operands[0], op["axes"][0]) in ("sum", "avg")
 
 
 def _reduction(value: Value, axis: str) -> str:

@@ -13,7 +13,7 @@ from meshpass._torch import OpOverload
 from meshpass.errors import CompileError
 from meshpass.ir import Op, Value
 from meshpass.ir.signature import SHAPE_ARGUMENT, name_arguments, run_on, written_arguments
-from meshpass.kernels import Meta, Slot, Step, Trace, UntraceableError, trace
+from meshpass.kernels import Meta, Slot, Step, Trace, UntraceableError, dense_in_order, trace
 from meshpass.layout import DistAttr, Partial, Shape, local_shape
 from meshpass.runtime.calls import Call, Memory, Text, Var, map_leaves
 from meshpass.runtime.collectives import identity
@@ -74,6 +74,8 @@ class KernelLowering:
                 else var
                 for var in operands
             ]
+        if len(orders := op.tags.get("operand.dim_orders", ())) == len(operands) and op.target is not None:
+            operands = [self._in_order(op, var, order) for var, order in zip(operands, orders, strict=True)]
         args = dict(op.args)
         if op.kind in SHAPE_ARGUMENT:
             args[SHAPE_ARGUMENT[op.kind]] = list(shapes[0])
@@ -96,7 +98,18 @@ class KernelLowering:
                 "  Its sharding rule splits a dim that has to stay whole.",
                 op,
             )
-        return results
+        return [self._as_traced(op, var) if _may_pass_for_either_format(var) else var for var in results]
+
+    def _in_order(self, op: Op, var: Var, order: Sequence[int]) -> Var:
+        if op.kind.startswith("aten.") or len(order) != len(var.tensor.shape):  # It only inherited the tag.
+            return var
+        wanted = dense_in_order(var.tensor.shape, var.tensor.dtype, order)
+        return var if wanted == var.tensor else self._as_traced(op, var, wanted)
+
+    def _as_traced(self, op: Op, var: Var, wanted: Meta | None = None) -> Var:
+        wanted = wanted or var.tensor
+        made: Var = self.emit(op, "rt.with_strides", [var, wanted.stride], Var(wanted, var.memory))
+        return made
 
     def _trace(self, op: Op, args: dict[str, Any], operands: list[Var]) -> Trace | None:
         if op.target is None or op.target in self._eager:
@@ -173,7 +186,8 @@ class KernelLowering:
 
             args = map_leaves(step.args, Slot, read)
             kwargs = {name: map_leaves(arg, Slot, read) for name, arg in step.kwargs.items()}
-            call = Call(step.function, args, kwargs, map_leaves(step.outputs, Slot, write), op, _draws(step))
+            call = Call(step.function, args, kwargs, map_leaves(step.outputs, Slot, write), op)
+            call.effect = _draws(step) or not (call.made or written_by(call))  # One with no result is a check.
             for var in written_by(call):
                 var.memory.mutated = True
             self.calls.append(call)
@@ -187,6 +201,12 @@ def written_by(call: Call) -> list[Var]:
     for position, name in written_arguments(call.function):
         map_leaves(call.args[position] if position < len(call.args) else call.kwargs.get(name), Var, found.append)
     return found
+
+
+def _may_pass_for_either_format(var: Var) -> bool:
+    """Whether it counts as channels-last hangs on strides of dims of size 1, where fake and real views differ."""
+    meta = var.tensor
+    return len(meta.shape) in (4, 5) and 1 in meta.shape and meta.stride[1] == 1 and not meta.is_contiguous
 
 
 def _draws(step: Step) -> bool:

@@ -113,12 +113,13 @@ class Parcels:
 
         return self._pending(works, sent, arriving, unpack)
 
-    def reduce_scatter(self, terms: Tensors, reduction: str) -> Pending:
-        """This rank's piece of the reduction of each tensor."""
-        works, sent, arriving = [], [], []
+    def reduce_scatter(self, terms: Tensors, reduction: str, wide: bool = False) -> Pending:
+        """This rank's piece of the reduction of each tensor. With `wide`, they travel and are summed in float32."""
+        works, sent, arriving, dtype = [], [], [], terms[0].dtype
         for members, widths in self._parcels:
             tables = [self._rows[i].of_whole(terms[i]) for i in members]
             table = tables[0].contiguous() if len(members) == 1 else torch.cat(tables, 1)
+            table = table.float() if wide else table
             own = table.new_empty(sum(widths))
             if own.numel():
                 flat, how = reducible(table.view(-1), reduction)
@@ -129,6 +130,7 @@ class Parcels:
         def unpack(own: torch.Tensor, members: list[int], widths: list[int]) -> Tensors:
             if reduction == "avg":
                 own.div_(self._count)
+            own = own.to(dtype) if wide else own
             places = zip((self._rows[i] for i in members), accumulate(widths, initial=0), strict=False)
             return [own.as_strided(rows.piece_shape, rows.piece_stride, start) for rows, start in places]
 

@@ -84,7 +84,7 @@ class Cutter:
         if line is None or any(var.memory in self._unfit for var in (*call.read, *call.made)):
             return False
         # A kernel has an effect if it draws numbers, or writes to a tensor that it is given.
-        return not call.effect and self._graphs.takes(line.kernel)
+        return not call.effect and line.kernel is not aten.one_hot.default and self._graphs.takes(line.kernel)
 
     def _is_free(self, call: Call) -> bool:
         if call.function == "rt.full":

@@ -56,6 +56,8 @@ class _Cluster:
         blocked = {rank for rank, started in self.waiting.items() if not started.done}
         if self.failure is None and self.running and self.running <= blocked:
             self.failure = deadlock(self.matcher.stuck())
+            if finished := sorted(set(range(self.size)) - self.running):
+                self.failure.add_note(f"Rank {finished[0]} has finished: it ran out of data, or left its loop early.")
 
 
 class _Work:

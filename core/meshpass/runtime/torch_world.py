@@ -8,14 +8,17 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from meshpass._torch import abort_process_groups
+from meshpass._torch import abort_process_groups, prefixed_store
 from meshpass.runtime.devices import choose_backend, choose_device, gpu_identity
+from meshpass.runtime.faults import NOTES, note_finished
 from meshpass.runtime.rendezvous import start_process_group
+from meshpass.runtime.slurm import torchrun_variables
 from meshpass.runtime.world import Ranks, Transfer, Work, Works, World
 from meshpass.runtime.wrapped_world import StagedWorld
 
@@ -197,10 +200,13 @@ def _gather_objects(item: T, control: Any) -> list[T]:
 
 _joined: dict[tuple[Any, ...], World] = {}
 _open: list[NcclWorld] = []
+_farewells: list[Callable[[], None]] = []
 
 
 def join_world(asked_device: str | None, timeout: float) -> World:
-    """The world of the default process group; of torchrun's environment; or else of one rank."""
+    """The world of the default process group; of torchrun's or srun's environment; or else of one rank."""
+    if not dist.is_initialized():
+        os.environ.update(torchrun_variables(os.environ))
     device = choose_device(asked_device)
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         start_process_group(GLOO_AND_NCCL if device.type == "cuda" and dist.is_nccl_available() else "gloo", timeout)
@@ -213,9 +219,20 @@ def join_world(asked_device: str | None, timeout: float) -> World:
 
 def _new_world(device: torch.device, timeout: float) -> World:
     control = _gloo_group(None, timeout) if dist.is_initialized() and dist.get_world_size() > 1 else None
+    if control is not None and not _open:
+        _farewells.append(partial(note_finished, prefixed_store(NOTES), dist.get_rank()))
+        atexit.register(lambda: _say_farewell(hasattr(sys, "last_value")))
     on_nccl = choose_backend(_gather_objects(gpu_identity(device), control)) == "nccl"
     _open.append(world := NcclWorld(device, control, timeout) if on_nccl else GlooWorld(_CPU, control, timeout))
     return world if world.device == device else StagedWorld(world, device)
+
+
+def _say_farewell(has_failed: bool) -> None:
+    """Ranks that still wait for this one can then tell that it has finished, and not died."""
+    while _farewells:
+        farewell = _farewells.pop()
+        if not has_failed:
+            farewell()
 
 
 def leave_world(abort: bool = False) -> None:
@@ -223,6 +240,7 @@ def leave_world(abort: bool = False) -> None:
 
     A rank that has failed must `abort`: NCCL would wait for operations that its peers will never join.
     """
+    _say_farewell(abort)
     on_nccl = any(world.device.type == "cuda" for world in _open)
     while _open:
         _open.pop().close()

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from meshpass.capture import Subject
-from meshpass.engine.absent import AbsentTensor
+from meshpass.capture.placeholders import Placeholder
 from meshpass.engine.resolution import workbench
 from meshpass.errors import (
     BatchError,
@@ -93,7 +93,7 @@ def _require_feasible(job: TrainingJob, mesh: ProcessMesh) -> None:
             "  Verify the same strategy with smaller axes; meshpass explain checks the communication of any mesh."
         )
     for name, tensor in tensors.items():
-        if isinstance(tensor, AbsentTensor) or tensor.is_meta:
+        if isinstance(tensor, Placeholder) or tensor.is_meta:
             raise MeshpassError(
                 f"{name} has no values here, and verify needs them.\n"
                 "  Pass a model that is built on a real device and that no Engine has spread; fewer layers will do."

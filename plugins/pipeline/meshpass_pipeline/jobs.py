@@ -48,7 +48,7 @@ class OrderJobs(PostPass):
 
     def apply(self, program: RankProgram, context: Context) -> None:
         pipeline = Pipeline(program, context.strategy)
-        position = program.mesh.index(program.rank, AXIS)
+        position = program.position(AXIS)
         channels = _assign_jobs(program, pipeline.stages_at(position))
         timeline = pipeline.timeline(program.micro_batches, trains=bool(program.find("update")))
         sending = next((op.tags[SENDING] for op in program.ops if SENDING in op.tags), frozenset[Turn]())

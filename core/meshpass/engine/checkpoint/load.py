@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 from meshpass.engine.agreement import digest, require_same, together
+from meshpass.engine.checkpoint.extras import has_own_state_dict, with_extra_state
 from meshpass.engine.checkpoint.manifest import Manifest, StoredOptimizer
 from meshpass.engine.checkpoint.reader import Reader
 from meshpass.engine.checkpoint.save import state_dict_keys
 from meshpass.engine.checkpoint.values import decode
 from meshpass.engine.store import Store
-from meshpass.errors import CheckpointError
+from meshpass.errors import CheckpointError, MeshpassWarning
 
 _OWN_SETTINGS = ("fused", "foreach", "capturable", "differentiable")
 """How an update is computed is the loading job's choice, not the checkpoint's."""
@@ -41,6 +43,11 @@ def load(reader: Reader, store: Store, scheduler: Any, strict: bool, load_optimi
     names = _matching_tensors(manifest, store, loaded.skipped)
     optimizer = _matching_optimizer(manifest, store, loaded.skipped) if load_optimizer else None
     scheduled = load_optimizer and scheduler is not None and _scheduler_matches(manifest, scheduler, loaded.skipped)
+    keepers = with_extra_state(store.subject.model)
+    loaded.skipped += [f"{key} is missing from the checkpoint" for key in keepers if key not in manifest.extra_state]
+    loaded.skipped += [
+        f"{key} is in the checkpoint, but not in the model" for key in manifest.extra_state if key not in keepers
+    ]
     if strict and loaded.skipped:
         listing = "".join(f"\n  {line}" for line in loaded.skipped[:10])
         raise CheckpointError(
@@ -49,6 +56,7 @@ def load(reader: Reader, store: Store, scheduler: Any, strict: bool, load_optimi
         )
     together(world, lambda: reader.verify(optimizer is not None, world.rank, world.size))
 
+    store.has_sources = True
     for name, stored_name in names.items():
         store.assign(name, reader.source(manifest.model[stored_name]))
         if not manifest.model[stored_name].keys:
@@ -56,17 +64,29 @@ def load(reader: Reader, store: Store, scheduler: Any, strict: bool, load_optimi
     for name, stored in manifest.plugins.items() if load_optimizer else ():
         if name not in store.arrangements or store.arrangements[name].shape == stored.shape:
             store.assign(name, reader.source(stored))
+    for key in keepers.keys() & manifest.extra_state.keys():
+        keepers[key].set_extra_state(decode(manifest.extra_state[key]))
     if optimizer is not None:
+        _load_own_state_dict(optimizer, store)
         for (members, group), (_, settings) in zip(store.optimizer.groups(), optimizer.groups, strict=True):
             group.update({key: value for key, value in decode(settings).items() if key not in _OWN_SETTINGS})
             for name in (name for name in members if name in names):
                 tensors, others = (part.get(names[name], {}) for part in (optimizer.tensors, optimizer.others))
                 state = {key: reader.source(stored) for key, stored in tensors.items()}
-                store.assign_optimizer_state(name, state | {key: decode(value) for key, value in others.items()})
-        store.optimizer.point_at_targets()
+                store.optimizer.assign(name, state | {key: decode(value) for key, value in others.items()})
     if scheduled and manifest.scheduler is not None:
         scheduler.load_state_dict(decode(manifest.scheduler[1]))
     return loaded
+
+
+def _load_own_state_dict(stored: StoredOptimizer, store: Store) -> None:
+    local = store.optimizer.local
+    if stored.own is not None and local is not None:
+        settings = [{key: group[key] for key in _OWN_SETTINGS if key in group} for _, group in store.optimizer.groups()]
+        with local.showing_originals():
+            local.optimizer.load_state_dict(decode(stored.own))
+        for (_, group), own in zip(store.optimizer.groups(), settings, strict=True):
+            group.update(own)
 
 
 def _matching_tensors(manifest: Manifest, store: Store, skipped: list[str]) -> dict[str, str]:
@@ -100,6 +120,9 @@ def _matching_optimizer(manifest: Manifest, store: Store, skipped: list[str]) ->
     if [names & common for names in groups] != [set(names) & common for names, _ in stored.groups]:
         skipped.append("the optimizer's parameter groups differ")
         return None
+    if has_own_state_dict(store.optimizer.local.optimizer) and stored.own is None:
+        text = f"The checkpoint lacks what {kind} keeps in its own state dict, so that starts afresh."
+        warnings.warn(text, MeshpassWarning, stacklevel=2)
     return stored
 
 

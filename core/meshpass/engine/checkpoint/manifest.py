@@ -65,12 +65,23 @@ class StoredWeight(StoredTensor):
 
 
 class StoredOptimizer(BaseModel):
-    """The state of each parameter is split into its tensors and its other entries."""
+    """The state of each parameter is split into its tensors and its other entries.
+
+    `own` is the rest of the state dict of a class that defines its own.
+    """
 
     kind: str
     groups: list[tuple[list[str], Any]]
     tensors: dict[str, dict[str, StoredTensor]]
     others: dict[str, dict[str, Any]]
+    own: Any = None
+
+
+class StoredAdapter(BaseModel):
+    """A peft model's configuration, and the state-dict key behind each key of its file, if each has one."""
+
+    config_json: str
+    keys: dict[str, str] | None
 
 
 class Manifest(BaseModel):
@@ -87,6 +98,8 @@ class Manifest(BaseModel):
     steps: int
     loop: Any
     extra: Any
+    extra_state: dict[str, Any] = {}
+    adapter: StoredAdapter | None = None
 
     def stored_tensors(self, with_optimizer: bool) -> Iterator[tuple[str, StoredTensor]]:
         """Every tensor, with a name for messages."""

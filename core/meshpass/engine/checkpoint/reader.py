@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from meshpass.engine.checkpoint.manifest import StoredTensor, checksum, damaged, read_manifest
 from meshpass.engine.checkpoint.values import decode, named_dtype
-from meshpass.engine.sources import InFiles, StoredPiece
+from meshpass.engine.sources import InFiles, MappedFile, StoredPiece
 from meshpass.errors import CheckpointError
 from meshpass.layout import box_shape
 
@@ -22,7 +22,7 @@ class Reader:
         self.folder, self.manifest = folder, read_manifest(folder)
         self._files = {name: self._open(name, size) for name, size in self.manifest.files.items()}
 
-    def _open(self, name: str, size: int) -> Any:
+    def _open(self, name: str, size: int) -> MappedFile:
         file = self.folder / name
         if not file.resolve().is_relative_to(self.folder.resolve()):
             raise CheckpointError(f"{file} links to a place outside the checkpoint.\n  Put the file itself there.")
@@ -31,7 +31,7 @@ class Reader:
         if file.stat().st_size != size:
             raise damaged(file, f"it has {file.stat().st_size} bytes, not {size}")
         try:
-            return safe_open(file, "pt")
+            return MappedFile(file)
         except (SafetensorError, OSError) as error:
             raise damaged(file, str(error)) from None
 
@@ -45,7 +45,7 @@ class Reader:
                 if checker != rank:
                     continue
                 try:
-                    tensor = self._files[piece.file].get_tensor(piece.key)
+                    tensor = self._files[piece.file].tensors.get_tensor(piece.key)
                 except (SafetensorError, KeyError):
                     raise damaged(self.folder / piece.file, f"it lacks {name}") from None
                 found = (tuple(tensor.shape), tensor.dtype, checksum(tensor))

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import os
-import re
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from meshpass.engine.agreement import together
-from meshpass.engine.checkpoint.manifest import DATA_FOLDER, MANIFEST, Manifest, checksum
+from meshpass.engine.checkpoint.extras import (
+    EXTRA_STATE,
+    adapter_of,
+    has_own_state_dict,
+    own_state_dict,
+    with_extra_state,
+)
+from meshpass.engine.checkpoint.folder import begin, commit, committed, flush, require_writable, writing
+from meshpass.engine.checkpoint.manifest import MANIFEST, Manifest, checksum
 from meshpass.engine.checkpoint.values import dtype_name, encode
 from meshpass.engine.optimizer_state import is_per_element
-from meshpass.engine.sources import Source, whole_box
+from meshpass.engine.sources import InMemory, Source, whole_box
 from meshpass.engine.store import Store
-from meshpass.errors import CheckpointError
+from meshpass.errors import CheckpointError, MeshpassWarning
 from meshpass.layout import Box, DistAttr, Shape, local_shape
 
+_NOT_FINITE = "not-finite"
 Address = tuple[str, ...]
 """Where a tensor goes in the manifest, such as `("optimizer", "head.weight", "exp_avg")`."""
 
@@ -41,12 +47,36 @@ class Snapshot:
     trainable_only: bool
 
 
-def save(folder: Path, store: Store, snapshot: Snapshot) -> None:
-    """Write a checkpoint, or leave the folder's earlier one as it was. Collective."""
+def check_saveable(folder: Path, store: Store, snapshot: Snapshot) -> None:
+    """Raise now what a later save would. Collective."""
+    together(store.pieces.world, lambda: require_writable(folder))
+    together(store.pieces.world, lambda: _manifest(store, snapshot, []))
+
+
+def save(folder: Path, store: Store, snapshot: Snapshot, ours: Collection[str] | None = None) -> str:
+    """Write a checkpoint, or leave the folder's earlier one as it was. Returns its data folder's name. Collective.
+
+    Weights that are not finite never replace a checkpoint. With `ours`, the data folders that this run has saved or
+    loaded, neither does anything replace another run's.
+    """
+    world = store.pieces.world
+    together(world, lambda: require_writable(folder))
+    earlier = world.gather_objects(None if world.rank else committed(folder))[0]
+    if earlier is not None and (broken := next(filter(None, world.gather_objects(_not_finite(store))), None)):
+        _warn(
+            f"{broken} is not finite after step {snapshot.steps}, so the checkpoint of step {earlier[1]} stays in "
+            f"{folder}, and this one goes to {folder / _NOT_FINITE}.\n  Resume from the first."
+        )
+        return _write(folder / _NOT_FINITE, store, snapshot, keeps_earlier=False)
+    return _write(folder, store, snapshot, earlier is not None and ours is not None and earlier[0].isdisjoint(ours))
+
+
+def _write(folder: Path, store: Store, snapshot: Snapshot, keeps_earlier: bool) -> str:
     world = store.pieces.world
     data = world.gather_objects(f"data-{secrets.token_hex(8)}")[0]
-    part = _Part(store, f"{data}/rank-{world.rank:05}.safetensors")
+    part = _Part(store, _reduced_states(store), f"{data}/rank-{world.rank:05}.safetensors")
     try:
+        together(world, lambda: None if world.rank else begin(folder / data))
         together(world, lambda: part.write(folder, snapshot.trainable_only))
         reports = world.gather_objects((part.files, part.tensors, part.others))
         draft = folder / data / MANIFEST
@@ -55,31 +85,36 @@ def save(folder: Path, store: Store, snapshot: Snapshot) -> None:
         if world.rank == 0:
             shutil.rmtree(folder / data, ignore_errors=True)
         raise
-    together(world, lambda: None if world.rank else _commit(draft))
+    if aside := together(world, lambda: None if world.rank else commit(draft, keeps_earlier)):
+        _warn(f"{folder} held the checkpoint of another run, now in {aside}.\n  To continue a run, pass resume=True.")
+    return data
 
 
-@contextmanager
-def _writing(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(
-            f"{file} could not be written: {error}\n  An earlier checkpoint there is intact. Free space and retry."
-        ) from None
+def _reduced_states(store: Store) -> dict[str, Source]:
+    """A plugin's state may be a term on each rank. A checkpoint has what they add up to. Collective."""
+    terms = [name for name, kept in store.arrangements.items() if kept.copies and kept.copies[0].dist.partial_axes]
+    return {name: InMemory(store.whole(name)) for name in sorted(terms) if name not in store.pending}
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _warn(text: str) -> None:
+    warnings.warn(text, MeshpassWarning, stacklevel=2)
+
+
+def _not_finite(store: Store) -> str | None:
+    """A trained weight, or a buffer that steps write, that has been ruined. A buffer may be infinite on purpose."""
+    for name in sorted(store.written & store.subject.tensors.keys() - store.pending.keys()):
+        for copy in store.arrangements[name].copies[:1]:
+            piece = store.tensors[copy.name]
+            if not piece.isfinite().all() if store.subject.tensors[name].is_parameter else piece.isnan().any():
+                return name
+    return None
 
 
 class _Part:
     """One rank's file. Of the ranks that hold a piece, they take turns to write it."""
 
-    def __init__(self, store: Store, file: str) -> None:
+    def __init__(self, store: Store, reduced: dict[str, Source], file: str) -> None:
+        self._whole = store.pending | reduced
         self._store, self._file, self._rank = store, file, store.pieces.rank
         self._data: dict[str, torch.Tensor] = {}
         self._turn = 0
@@ -99,29 +134,31 @@ class _Part:
             self._add_kept(("plugins", name), name)
         if self._data:
             path = folder / self._file
-            with _writing(path):
+            with writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 save_file(self._data, path)
-                _flush(path)
+                flush(path)
                 self.files[self._file] = path.stat().st_size
 
     def _add_kept(self, address: Address, name: str) -> None:
         self._turn += 1
-        if name in self._store.pending:
-            self._add_source(address, self._store.pending[name])
+        if name in self._whole:
+            self._add_source(address, self._whole[name])
         else:
             kept = self._store.arrangements[name]
             self._add_pieces(address, self._store.tensors[kept.copies[0].name], kept.shape, kept.copies[0].dist)
 
     def _add_optimizer_state(self, name: str) -> None:
         optimizer, kept = self._store.optimizer, self._store.arrangements[name]
-        for key, entry in optimizer.pending.get(name, optimizer.of(name) if kept.copies else {}).items():
+        placed = optimizer.placed.get(name)
+        dist = placed.dist if placed else self._store.pieces.everywhere
+        for key, entry in optimizer.of(name).items():
             address = ("optimizer", name, key)
             if isinstance(entry, Source):
                 self._add_source(address, entry)
             elif not isinstance(entry, torch.Tensor):
                 self.others[address] = encode(entry, f"The optimizer's {key} of {name}")
-            elif is_per_element(key, entry, local_shape(kept.shape, dist := kept.copies[0].dist, self._rank)):
+            elif is_per_element(key, entry, local_shape(kept.shape, dist, self._rank)):
                 self._add_pieces(address, entry, kept.shape, dist)
             elif self._rank == dist.mesh.ranks[0]:
                 self._add(address, tuple(entry.shape), whole_box(tuple(entry.shape)), entry)
@@ -147,14 +184,17 @@ class _Part:
 def state_dict_keys(store: Store) -> dict[str, list[str]]:
     """The keys under which the model's state dict, or a loss module's, has each tensor."""
     subject, keys = store.subject, {}  # type: ignore[var-annotated]
-    names = {id(entry.tensor): name for name, entry in subject.tensors.items()}
-    for key, tensor in subject.model.state_dict(keep_vars=True).items():
-        if id(tensor) not in names:
+    extra = {id(module) for module in with_extra_state(subject.model).values()}
+    for key, name in subject.state_dict_names().items():
+        path, _, last = key.rpartition(".")
+        if last == EXTRA_STATE and id(subject.model.get_submodule(path)) in extra:
+            continue
+        if name is None:
             raise CheckpointError(
                 f"The model's state dict has {key!r}, which is not a parameter or buffer.\n"
                 "  Make it a buffer, or keep it out of the state dict and pass it to save as `extra`."
             )
-        keys.setdefault(names[id(tensor)], []).append(key)
+        keys.setdefault(name, []).append(key)
     return {name: [] for name, entry in subject.tensors.items() if entry.is_parameter} | keys
 
 
@@ -173,7 +213,7 @@ def _manifest(store: Store, snapshot: Snapshot, reports: list[Any]) -> Manifest:
     keys = state_dict_keys(store)
     for name, stored in tree["model"].items():
         stored.update(model_dtype=dtype_name(store.arrangements[name].dtype), keys=keys.get(name, []))
-    optimizer = None
+    optimizer: dict[str, Any] | None = None
     if store.optimizer.local is not None:
         groups = [
             (names, encode({key: value for key, value in group.items() if key != "params"}, "A parameter group"))
@@ -181,6 +221,8 @@ def _manifest(store: Store, snapshot: Snapshot, reports: list[Any]) -> Manifest:
         ]
         kind = type(store.optimizer.local.optimizer).__name__
         optimizer = {"kind": kind, "groups": groups, "tensors": tree["optimizer"], "others": tree["others"]}
+        if has_own_state_dict(store.optimizer.local.optimizer):
+            optimizer["own"] = encode(own_state_dict(store.optimizer.local), "The optimizer's state dict")
     scheduler, describe = (
         snapshot.scheduler,
         getattr(getattr(store.subject.model, "config", None), "to_json_string", None),
@@ -199,6 +241,11 @@ def _manifest(store: Store, snapshot: Snapshot, reports: list[Any]) -> Manifest:
             "steps": snapshot.steps,
             "loop": encode(snapshot.loop, "The state of fit's callbacks"),
             "extra": encode(snapshot.extra, "extra"),
+            "extra_state": {
+                key: encode(module.get_extra_state(), key)
+                for key, module in with_extra_state(store.subject.model).items()
+            },
+            "adapter": adapter_of(store.subject),
         }
     )
 
@@ -208,18 +255,8 @@ def _draft(draft: Path, manifest: Manifest) -> None:
     for name in manifest.files:
         if not (folder / name).is_file():
             raise CheckpointError(f"Rank 0 cannot see {folder / name}.\n  Save to one folder that all hosts share.")
-    with _writing(draft):
+    with writing(draft):
         draft.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(manifest.to_text())
         for path in (draft, draft.parent, folder):
-            _flush(path)
-
-
-def _commit(draft: Path) -> None:
-    folder = draft.parent.parent
-    with _writing(folder / MANIFEST):
-        os.replace(draft, folder / MANIFEST)
-        _flush(folder)
-    for old in folder.iterdir():
-        if old != draft.parent and re.fullmatch(DATA_FOLDER, old.name):
-            shutil.rmtree(old, ignore_errors=True)
+            flush(path)

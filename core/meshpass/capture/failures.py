@@ -1,0 +1,74 @@
+"""Saying why a capture failed: the user's own error first, and advice only where capture is the cause."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from meshpass._torch import example_size, real_tensors, tree_leaves, tree_map
+from meshpass.capture.recording import is_user_code
+from meshpass.errors import CaptureError
+
+DATA_DEPENDENT_REMEDY = (
+    "Compute with fixed shapes: torch.where in place of `if`, and a mask with a sum in place of nonzero, "
+    "item or boolean indexing."
+)
+_DATA_DEPENDENT = ("DataDependent", "DynamicOutputShape", "numpy()")
+_OF_TRACING = ("FakeTensor", "fake tensor", "fake impl", "data pointer", "Proxy", "tensor subclass", "Meta kernel")
+_MOST_ELEMENTS = 2**26
+
+
+def note_what_torch_says(error: Exception, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """A torch call failed on fake tensors. Make it on zeros, to learn whether it would in plain PyTorch, and how."""
+
+    def zeros(item: Any) -> Any:
+        if not isinstance(item, torch.Tensor):
+            return example_size(item) if isinstance(item, torch.SymInt) else item
+        return torch.zeros([example_size(size) for size in item.shape], dtype=item.dtype, device="cpu")
+
+    if _mentions(error, _DATA_DEPENDENT):
+        return
+    with real_tensors(), torch.random.fork_rng([]):
+        try:
+            tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+            if sum(example_size(tensor.numel()) for tensor in tensors) > _MOST_ELEMENTS:
+                return
+            args, kwargs = tree_map(zeros, (args, kwargs))
+        except Exception:  # A size that depends on data has no example.
+            return
+        try:
+            func(*args, **kwargs)
+        except Exception as plain:
+            vars(error)["in_plain_torch"] = plain
+        else:
+            vars(error)["in_plain_torch"] = None
+
+
+def explain(error: Exception) -> CaptureError:
+    """The error to raise for one that ended a capture."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
+    # Export calls the step through code that it generates.
+    frames = [frame for frame in frames if frame.filename != "<string>" or frame is not frames[0]]
+    part = vars(error).get("raised_in")
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    where += f" (`{frames[-1].line}`)" if frames and frames[-1].line else ""
+    if _mentions(error, _DATA_DEPENDENT):
+        return CaptureError(f"The model's control flow or shapes depend on data{where}.\n  {DATA_DEPENDENT_REMEDY}")
+    plain = vars(error).get("in_plain_torch", None if _mentions(error, _OF_TRACING) else error)
+    cause = plain or error
+    text = f"{type(cause).__name__}: {_summary(cause)}\n  The step could not be captured{where}"
+    text += f", in {part}." if part else "."
+    if plain is None:
+        text += "\n  That code needs real tensors: move it into a torch.autograd.Function or a torch.library.custom_op."
+    return CaptureError(text)
+
+
+def _summary(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _mentions(error: Exception, signs: tuple[str, ...]) -> bool:
+    return any(sign in f"{type(error).__name__} {_summary(error)}" for sign in signs)
