@@ -139,7 +139,8 @@ def _overflow_at_step_two(sharding):
     huge[-2:, 0] = 1e6
 
     def snapshot():
-        return deepcopy((engine.state_dict(), optimizer.state_dict()["state"]))
+        with engine.gathered(optimizer=True):
+            return deepcopy((engine.state_dict(), optimizer.state_dict()["state"]))
 
     engine.step((x, y))
     before = snapshot()

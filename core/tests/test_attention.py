@@ -140,7 +140,7 @@ def test_a_kernel_that_needs_it_gets_its_gradient_in_the_layout_of_its_result(mo
         return (F.scaled_dot_product_attention(heads, heads, heads).flatten(1).sin()).sum()
 
     def copies():
-        monkeypatch.setattr(tracing, "_traces", {})
+        monkeypatch.setattr(tracing, "_traces", type(tracing._traces)())
         plan = assert_equals_reference(lambda: sgd(Custom(forward, a=nn.Linear(4, 4)), None), DATA, ranks=1)
         return plan.source(0).count("copy_(")
 

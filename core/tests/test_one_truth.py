@@ -171,7 +171,7 @@ def test_another_optimizer_cannot_step_in_silence():
     engine = auto.Engine(model, F.mse_loss, optim.SGD(model[0].parameters(), 0.1))
     other = optim.SGD(model[2].parameters(), 0.1)
     engine.step(batch())
-    with pytest.raises(auto.MeshpassError, match=r"2.weight is not in the Engine's optimizer.*\n.*parameter group"):
+    with pytest.raises(auto.MeshpassError, match=r"2.weight is not in the Engine's optimizer.*\n.*in a group"):
         other.step()
     before = model[2].weight.detach().clone()
     model(batch()[0]).sum().backward()

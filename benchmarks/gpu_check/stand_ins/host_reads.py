@@ -48,7 +48,9 @@ class _Conversions(TorchFunctionMode):
 
 
 def _between_hosts() -> bool:
-    return any(frame.function == "gather_numbers" for frame in inspect.stack(0)[:5])
+    """Ranks compare numbers on the host, and glance at a batch there: one on a GPU is copied without waiting."""
+    callers = {frame.frame.f_code.co_qualname.rpartition(".")[::2] for frame in inspect.stack(0)[:5]}
+    return ("Glance", "of") in callers or any(name == "gather_numbers" for _, name in callers)
 
 
 @contextmanager

@@ -112,6 +112,7 @@ def is_text_column(entry: Any) -> bool:
 
 def _as_forward_sees(batch: Mapping[Any, Any], named: Collection[str], takes_others: bool) -> dict[Any, Any]:
     """Keys that `forward` names are sorted, so that their order chooses no program. The others keep theirs."""
+    batch = {key: e.tolist() if isinstance(e, np.ndarray) and e.dtype.kind in "US" else e for key, e in batch.items()}
     others = [key for key in batch if key not in named]
     if not takes_others:
         others = [key for key in others if key == "labels" or not is_text_column(batch[key])]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -94,6 +94,11 @@ class Capturer:
         if self._constants or batch.constants:
             self._constants.clear()
             self._constants.update(batch.constants)
+
+    def expect_unread(self, keys: Iterable[str]) -> None:
+        """Have the next captures find out whether the model reads these constants of the batch."""
+        for key in keys:
+            self._entries.setdefault(f"batch[{key!r}]", True)
 
     def forget(self) -> None:
         """Drop every capture, because the model's tensors are others now."""

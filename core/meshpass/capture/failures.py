@@ -11,6 +11,7 @@ import torch
 from meshpass._torch import example_size, real_tensors, tree_leaves, tree_map
 from meshpass.capture.recording import is_user_code
 from meshpass.errors import CaptureError
+from meshpass.kernels import Meta, zeros_like
 
 DATA_DEPENDENT_REMEDY = (
     "Compute with fixed shapes: torch.where in place of `if`, and a mask with a sum in place of nonzero, "
@@ -27,7 +28,8 @@ def note_what_torch_says(error: Exception, func: Callable[..., Any], args: Any, 
     def zeros(item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
             return example_size(item) if isinstance(item, torch.SymInt) else item
-        return torch.zeros([example_size(size) for size in item.shape], dtype=item.dtype, device="cpu")
+        shape, strides = (tuple(map(example_size, sizes)) for sizes in (item.shape, item.stride()))
+        return zeros_like(Meta(shape, strides, item.dtype), torch.device("cpu"))
 
     if _mentions(error, _DATA_DEPENDENT):
         return
@@ -58,6 +60,8 @@ def explain(error: Exception) -> CaptureError:
     if _mentions(error, _DATA_DEPENDENT):
         return CaptureError(f"The model's control flow or shapes depend on data{where}.\n  {DATA_DEPENDENT_REMEDY}")
     plain = vars(error).get("in_plain_torch", None if _mentions(error, _OF_TRACING) else error)
+    if isinstance(error, AttributeError) and isinstance(error.obj, torch.Tensor):
+        plain = AttributeError(f"'Tensor' object has no attribute {error.name!r}")
     cause = plain or error
     text = f"{type(cause).__name__}: {_summary(cause)}\n  The step could not be captured{where}"
     text += f", in {part}." if part else "."

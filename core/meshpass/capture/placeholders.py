@@ -93,6 +93,11 @@ class TrackedParameter(nn.Parameter):
 allow_foreach(TrackedParameter)
 
 
+def has_memory(item: Any) -> bool:
+    """Whether it is an ordinary dense tensor."""
+    return type(item) in (torch.Tensor, nn.Parameter, TrackedParameter) and item.layout is torch.strided
+
+
 def track(tensor: torch.Tensor) -> None:
     """Make a plain parameter a tracked one, in place."""
     if type(tensor) is nn.Parameter:

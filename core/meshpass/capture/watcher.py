@@ -32,7 +32,7 @@ from meshpass.capture.guards import Observer
 from meshpass.capture.guards.numbers import Number
 from meshpass.capture.guards.operands import call_with_numbers
 from meshpass.capture.mended import MENDED
-from meshpass.capture.placeholders import Placeholder
+from meshpass.capture.placeholders import Placeholder, has_memory
 from meshpass.capture.recording import FunctionCall, Recording, Site
 from meshpass.errors import CaptureError, MeshpassError
 from meshpass.kernels import Meta, laid_out_as, zeros_like
@@ -45,6 +45,7 @@ _NEEDS_AUTOGRAD = {
     "grad": "Gradients of gradients are not supported.",
 }
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "__imod__"}
+_TAKE_VALUES = {"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__bool__", "__format__"}
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 
 
@@ -83,6 +84,8 @@ class Watcher(TorchFunctionMode):
             )
         if not isinstance(tensor, FakeTensor):
             self._observer.touched.add(id(tensor))
+            if torch.is_grad_enabled():
+                self._observer.differentiable.add(id(tensor))
         return tensor
 
     def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -143,6 +146,11 @@ class Watcher(TorchFunctionMode):
                     "changes a tensor that needs a gradient in place, where autograd cannot see it,",
                     "Compute a new tensor, as in x + (changed - x).detach(), or change weights between steps.",
                 )
+        if args and has_memory(args[0]):
+            if name in _TAKE_VALUES:
+                self._observer.valued[id(args[0])] = f"in {name}"
+            elif in_place and name not in ("requires_grad_", "detach_"):
+                args = (self._carried(args[0]), *args[1:])
         if name == "detach":
             return self._detach(args[0])
         if not torch.is_grad_enabled():
@@ -151,6 +159,12 @@ class Watcher(TorchFunctionMode):
         if any(type(leaf) is Number for leaf in _leaves((args, kwargs))):
             return call_with_numbers(func, args, kwargs, self._observer.assumptions.inputs)
         return func(*args, **kwargs)
+
+    def _carried(self, outside: torch.Tensor) -> torch.Tensor:
+        copy = self._stand_ins[id(outside)] = outside.clone()
+        if not self._observer.carry(outside, copy):
+            raise self.recording.refusal("changes a tensor outside the model in place", "Make it a buffer.")
+        return copy
 
     def _detach(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.requires_grad and isinstance(tensor, FakeTensor):

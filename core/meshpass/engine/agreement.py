@@ -99,7 +99,8 @@ def meet(world: World, call: str, numbers: Sequence[int] = ()) -> list[list[int]
             f"Rank {early} ran out of data, while rank {late} has more.\n"
             "  Give every rank the same data: Meshpass splits each batch itself."
         )
-    require_same(calls, RankError, "calls under way", "Make each Engine call on every rank.")
+    remedy = "Make each Engine call on every rank. If one rank's data ended early, give every rank the same data."
+    require_same(calls, RankError, "calls under way", remedy)
     return [row[1:] for row in table]
 
 

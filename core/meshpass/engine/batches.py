@@ -27,8 +27,7 @@ def _one_rank_a_share(mesh: ProcessMesh) -> tuple[int, ...]:
 
 def compare_batches(world: World, mesh: ProcessMesh, batch: Batch, local: bool) -> tuple[Batch, bool]:
     """Refuse batches of different forms. Returns the global batch's shapes, and whether shares lie as cut."""
-    settings = [key for key, entry in batch.constants.items() if not isinstance(entry, list | tuple | str)]
-    form = digest((batch.resized(1) if local else batch).signature(), batch.comparable(settings))
+    form = digest((batch.resized(1) if local else batch).signature())
     forms, descriptions, sizes = zip(*world.gather_objects((form, batch.describe(), batch.size)), strict=True)
     remedy = "Shares may differ only in dim 0: pad them to one length." if local else _PER_RANK_REMEDY
     require_same(forms, BatchError, "batches", remedy, descriptions)

@@ -100,7 +100,7 @@ class Engine:
         lr_scheduler: Any = None,
         weights: Weights | None = None,
     ) -> None:
-        self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
+        self.model, self._given_optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.logs: dict[str, torch.Tensor] = {}
         self._position, self._own_data, self._has_warned_of_mode = Position(), set[str](), False
         try:
@@ -118,6 +118,16 @@ class Engine:
         self._view = ModelView(self._store)
         capturer = Capturer(self._subject, self._in_force.mesh, world.device)
         self._stepper = Stepper(self._store, self._view, self._in_force, capturer, seed)
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        """The optimizer that the Engine was given. Its groups and state can be edited, but it cannot be replaced."""
+        return self._given_optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer | None) -> None:
+        if optimizer is not self._given_optimizer:
+            raise MeshpassError("An Engine keeps its optimizer.\n  Make a new Engine, or edit its param_groups.")
 
     def _reporting_faults(self) -> AbstractContextManager[None]:
         return reporting_faults(self._world.rank, self._world.size, self._strategy.timeout)

@@ -34,7 +34,7 @@ class LeftOut:
                         raise MeshpassError(
                             f"{names[id(parameter)]} is not in the Engine's optimizer, so engine.step gave it no "
                             f"gradient, and this {type(optimizer).__name__} cannot move it.\n"
-                            "  Put it in the Engine's optimizer, in a parameter group of its own."
+                            "  Make it a parameter of the model or the loss, in a group of the Engine's optimizer."
                         )
 
         vars(refuse)["ignores_engines"] = self._is_hooked = True

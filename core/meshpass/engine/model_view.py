@@ -63,13 +63,15 @@ class ModelView:
         for name, rank in editors.items():
             kept, own, shown = store.arrangements[name], self._entries[name].tensor, store.shown_copy(name)
             whole = torch.empty(kept.shape, dtype=kept.dtype, device=world.device)
-            store.take_edit(
-                name, self._pieces.broadcast(whole.copy_(own.detach()) if rank == world.rank else whole, rank)
-            )
-            if shown is None and not self.is_gathered:
+            whole = self._pieces.broadcast(whole.copy_(own.detach()) if rank == world.rank else whole, rank)
+            store.follow_memory(name)
+            store.take_edit(name, whole)
+            if shown is None and self.is_gathered:
+                own.data = whole
+            elif shown is None:
                 free(own, name, world.device)
-            else:
-                own.data = whole if shown is None else store.tensors[shown.name]
+        if editors:
+            store.optimizer.point_at_targets()
         self.note_unedited()
 
     def _follow_structure(self) -> None:

@@ -101,6 +101,11 @@ class LocalOptimizer:
         if len(members) != len(self._seen) or not all(map(is_, members, self._seen)):
             held = [tensor for group in groups for tensor in group["params"]]
             for tensor in (tensor for tensor in held if id(tensor) not in self._name_of):
+                if isinstance(tensor, Placeholder):
+                    raise StrategyError(
+                        "Another Engine has sharded this optimizer.\n"
+                        "  Make a new optimizer, and carry its state over with engine.save and engine.load."
+                    )
                 raise StrategyError(
                     f"The optimizer holds a tensor of shape {list(tensor.shape)} that the model and the loss lack.\n"
                     "  Make it a parameter of one of them, and build the optimizer from this model."
@@ -216,9 +221,12 @@ class LocalOptimizer:
             part.register_state_dict_pre_hook(partial(hook, weakref.WeakMethod(before)))
             part.register_state_dict_post_hook(partial(hook, weakref.WeakMethod(after)))
 
-    def rates(self) -> list[float]:
-        """The learning rates that can be read without waiting for a device."""
-        return [group["lr"] for group in self.optimizer.param_groups if isinstance(group.get("lr"), float)]
+    def settings(self) -> list[list[tuple[str, Any]]]:
+        """Each group's rate and other real numbers, as far as they can be read without waiting for a device."""
+        return [
+            [(key, value) for key, value in group.items() if isinstance(value, float) or key == "betas"]
+            for group in self.optimizer.param_groups
+        ]
 
     def update(
         self,
@@ -260,7 +268,7 @@ class LocalOptimizer:
                 during.callback(self._hold, self._originals if self.around else self._shown)
                 self._hold(self.targets)
                 entries = (entry for name in self._names for entry in self.state_of(name).values())
-                for tensor in [*(self.targets[name] for name in updated.names), *entries]:
+                for tensor in [*(self.targets[name] for name in self._names), *entries]:
                     if isinstance(tensor, Placeholder):
                         during.callback(seal, tensor, tensor.why, type(tensor))
                         unseal(tensor)

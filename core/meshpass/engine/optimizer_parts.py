@@ -27,7 +27,7 @@ def parts_of(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
 
 
 class _Shard(PlaceholderParameter):
-    """Its gradient stands for the parameter's, so `zero_grad` clears that, and a step by hand raises."""
+    """Its gradient and `requires_grad` are the parameter's: freezing and `zero_grad` work, a step by hand raises."""
 
     original: torch.Tensor
 
@@ -40,6 +40,18 @@ class _Shard(PlaceholderParameter):
         if gradient is not None:
             raise MeshpassError(self.why)
         self.original.grad = None
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.original.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.original.requires_grad = wanted
+
+    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:
+        self.original.requires_grad_(requires_grad)
+        return self
 
 
 def seal_shard(shard: torch.Tensor, original: torch.Tensor, name: str) -> torch.Tensor:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from meshpass._torch import innermost_step_hooks, tree_leaves
-from meshpass.capture.placeholders import ValuesWantedError, free, name_of, restore, without_values
-from meshpass.engine.agreement import meet
+from meshpass._torch import innermost_step_hooks, storage_id, tree_leaves
+from meshpass.capture.placeholders import ValuesWantedError, free, has_memory, name_of, restore, without_values
+from meshpass.engine.agreement import meet, require_same
 from meshpass.engine.sources import InMemory
 from meshpass.engine.store import Store, merged
+from meshpass.errors import RankError
 
 Gradients = dict[str, torch.Tensor | None]
 """By parameter, this rank's piece of its gradient. A hook may take one away."""
@@ -33,7 +34,7 @@ class HookedStep(TorchFunctionMode):
         super().__init__()
         self._store, self._gradients, self._world = store, gradients, store.pieces.world
         self._parameters = {name: entry.tensor for name, entry in store.subject.tensors.items() if entry.is_parameter}
-        self._watched = set(map(id, self._parameters.values()))
+        self._watched = set(map(_memory_of, self._parameters.values()))
         self._is_open = self._is_gathered = self._is_abandoned = False
         self._depth = self.gathers = 0
         self.failure: Exception | None = None
@@ -70,11 +71,8 @@ class HookedStep(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (
-            self._is_open
-            and not self._is_gathered
-            and not self._watched.isdisjoint(map(id, tree_leaves((args, kwargs))))
-        ):
+        is_watching = self._is_open and not self._is_gathered
+        if is_watching and not self._watched.isdisjoint(map(_memory_of, tree_leaves((args, kwargs)))):
             try:
                 if name_of(func) != "grad":
                     return without_values(func, args, kwargs, "")
@@ -130,3 +128,23 @@ class HookedStep(TorchFunctionMode):
             store.take_edit(name, parameter.detach())
             if store.shown_copy(name) is None:
                 free(parameter, name, store.pieces.device)
+
+
+def _memory_of(item: Any) -> int:
+    """Equal for a parameter and its views, such as the entries of a state dict."""
+    return storage_id(item) if has_memory(item) else id(item)
+
+
+def require_same_replicas(store: Store) -> None:
+    """Raise if hooks have moved a weight differently on ranks that each hold all of it. Collective."""
+    trues = {name: store.arrangements[name].copies[0] for name in sorted(store.updated)}
+    whole = {name: store.tensors[true.name] for name, true in trues.items() if true.dist == store.pieces.everywhere}
+    if not whole:
+        return
+    # Sums of the bits, which no order of adding changes.
+    bits = (tensor.reshape(-1).view(torch.int16).sum() for tensor in whole.values())
+    sums = store.pieces.world.gather_numbers(torch.stack(list(bits)).tolist())
+    remedy = "A hook of the optimizer must do the same on every rank, and draw from a generator seeded alike."
+    if any(row != sums[0] for row in sums):
+        shown = [[f"{name} with checksum {total}" for name, total in zip(whole, row, strict=True)] for row in sums]
+        require_same(shown, RankError, "weights after the update", remedy)

@@ -30,7 +30,7 @@ from meshpass.engine.model_view import ModelView
 from meshpass.engine.plan import Plan
 from meshpass.engine.resolution import InForce, resolve_together
 from meshpass.engine.running import RunningPlan
-from meshpass.engine.step_hooks import Gradients, HookedStep
+from meshpass.engine.step_hooks import Gradients, HookedStep, require_same_replicas
 from meshpass.engine.store import Store
 from meshpass.engine.trial import median_seconds, scratch_store
 from meshpass.errors import BatchError, MeshpassError, MeshpassWarning, RankError, StrategyError
@@ -61,6 +61,7 @@ class Stepper:
         self.plans: OrderedDict[RunningPlan, Hashable] = OrderedDict()
         self._is_trial, self._revision = is_trial, view.revision
         self._glance, self._left_out = Glance(), LeftOut()
+        self._generation, self._is_hooked = store.generation, False
         self._hooked: HookedStep | None = None
         self._adopted: RunningPlan | None = None
         self._decisions: dict[str, Any] = {}
@@ -135,19 +136,23 @@ class Stepper:
             parsed, local = gather_shares(world, self.in_force.shares, parsed), False
         if running is not self._adopted:
             self._adopt(running)
+        if self._generation != self._store.generation:
+            self._generation = self._store.generation
+            for other in self.plans:
+                other.release()
         for guards in running.guards:
             guards.feed()
         if self._optimizer is not None and task == "train":
             self._store.optimizer.take_edits()
-            is_hooked = any(row[1] & _HOOKED for row in table) and self._store.updates_pieces
-            self._optimizer.around = self._step_with_hooks if is_hooked else None
+            self._is_hooked = any(row[1] & _HOOKED for row in table)
+            self._optimizer.around = self._step_with_hooks if self._is_hooked and self._store.updates_pieces else None
         return parsed, local, running
 
     def _settings(self, batch: Batch, local: bool, running: RunningPlan | None) -> int:
         """A digest of what the ranks must agree on, beside the program and the samples."""
         numbers = [guards.numbers() for guards in running.guards] if running else []
         scalars = [tensor for tensor in batch.tensors if not tensor.ndim and tensor.is_cpu] if local else []
-        return digest(self._rates(), numbers, *scalars)
+        return digest(self._optimizer_settings(), numbers, *scalars)
 
     def _step_with_hooks(self, gradients: Gradients, *calls: Callable[[], Any]) -> None:
         self._hooked = HookedStep(self._store, gradients)
@@ -170,6 +175,8 @@ class Stepper:
             running.guards[0].write(outputs, self._world.device)
         if task == "train" and self._optimizer is not None and self._optimizer.around is not None:
             together(self._world, self._finish_hooks)
+        if task == "train" and self._is_hooked and self._world.size > 1:
+            require_same_replicas(self._store)
         if running.guards[0].assumptions.writes.changes:
             outputs = {name: tensor for name, tensor in outputs.items() if not name.startswith("(kept")}
         return outputs, running.plan
@@ -210,8 +217,8 @@ class Stepper:
             parsed.require_only_samples("local=True joins the ranks' shares along that dim")
         return parsed
 
-    def _rates(self) -> tuple[float, ...]:
-        return tuple(self._optimizer.rates()) if self._optimizer else ()
+    def _optimizer_settings(self) -> list[list[tuple[str, Any]]]:
+        return self._optimizer.settings() if self._optimizer else []
 
     def trainable(self, task: Task = "train") -> tuple[str, ...]:
         """The parameters that a task computes gradients for."""
@@ -238,9 +245,13 @@ class Stepper:
         world, shares = self._world, self.in_force.shares
         self._take_edits()
         parsed = together(world, lambda: self._checked(batch, task, local))
-        require_same(world.gather_objects(self._rates()), RankError, "learning rates", "Step every rank's scheduler.")
+        settings = world.gather_objects([pair for group in self._optimizer_settings() for pair in group])
+        remedy = "Step every rank's scheduler, and change a setting on every rank."
+        require_same(settings, RankError, "learning rates or other settings of the optimizer", remedy)
         whole, in_place = compare_batches(world, shares, parsed, local)
         check_contents(world, shares, parsed, local)
+        first, *others = map(dict, world.gather_objects(parsed.comparable(parsed.constants)))
+        self.capturer.expect_unread(key for key in first if any(other.get(key) != first[key] for other in others))
         running = together(world, lambda: self._cached(whole, task))
         if not all(world.gather_objects(running is not None)) or running is None:
             self.plans.pop(running, None)  # type: ignore[arg-type]
@@ -346,16 +357,13 @@ class Stepper:
             warnings.warn(text, MeshpassWarning, stacklevel=2)
 
     def _adopt(self, running: RunningPlan) -> None:
-        generation = self._store.generation
         self._store.check_sources()
         self._store.adopt(running.plan.global_program)
-        if self._store.generation != generation:
-            for other in self.plans:
-                other.release()
         self._adopted, self._decisions = running, running.plan._compiled.decisions
         self.plans.move_to_end(running)
         program, tensors = running.plan.global_program, self._store.subject.tensors
         if program.find("update"):
             unheld = [s.source for s in program.states.values() if s.kind == "parameter" and s.source in tensors]
             unheld = [name for name in unheld if name and not self._store.optimizer.trains(name)]
-            self._left_out.note({name: t for name in unheld if name and (t := tensors[name].tensor).requires_grad})
+            left_out = {name: t for name in unheld if name and (t := tensors[name].tensor).requires_grad}
+            self._left_out.note(left_out | running.guards[0].assumptions.outside_parameters)

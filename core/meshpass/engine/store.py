@@ -215,6 +215,18 @@ class Store:
         for copy in copies:
             self.tensors[copy.name].copy_(self.pieces.own(source, copy.dist))
 
+    def follow_memory(self, name: str) -> None:
+        """After `.data = other`, move to the new memory. The user may still hold the old, to put it back later."""
+        shown, own = self.shown_copy(name), self.subject.tensors[name].tensor
+        if shown is None or own.data_ptr() == self.tensors[shown.name].data_ptr():
+            return
+        before = {copy.name: self.tensors[copy.name] for copy in self.arrangements[name].copies}
+        self._distribute(name, InMemory(own.detach()))
+        for key, held in before.items():
+            if held.dtype != own.dtype:
+                self.tensors[key].copy_(held)
+        self._point_optimizer_at(name, trains=False)
+
     def take_edit(self, name: str, whole: torch.Tensor) -> None:
         """Follow the user's version of a tensor. What is unchanged keeps any precision beyond the model's dtype."""
         copies = self.arrangements[name].copies

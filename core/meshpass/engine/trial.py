@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshpass.capture.subject import ModelTensor
+from meshpass.capture.subject import ModelTensor, Subject
 from meshpass.engine.optimizer import LocalOptimizer
 from meshpass.engine.optimizer_state import OptimizerStates
 from meshpass.engine.sources import InMemory, Source
@@ -38,10 +38,20 @@ class _Copied(Source):
         return _Copied(original, lambda: original)
 
 
+class _Detached(Subject):
+    """The same model around hollow tensors, which follow no edits of the real ones."""
+
+    def __init__(self, real: Subject) -> None:
+        vars(self).update(vars(real), modules={}, tensors={})
+        self._adopt(real.modules, {name: _hollow(entry) for name, entry in real.tensors.items()})
+
+    def refresh(self) -> tuple[list[str], list[str]]:
+        return [], []
+
+
 def scratch_store(store: Store) -> Store:
     """A store with the same values and a like optimizer, which holds nothing until a program is adopted."""
-    subject = copy.copy(store.subject)
-    subject.tensors = {name: _hollow(entry) for name, entry in store.subject.tensors.items()}
+    subject = _Detached(store.subject)
     tensors = {name: entry.tensor for name, entry in subject.tensors.items()}
 
     def values(name: str) -> Source:

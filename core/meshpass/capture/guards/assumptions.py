@@ -55,6 +55,8 @@ class Assumptions:
         events: what the code did, from which a `Walk` finds the state again.
         loose: the paths whose values the program does not depend on, or takes as inputs, each with its `kind_of`.
         unread: the paths that the step only assigns to.
+        read_values: the paths of outside tensors whose values Python took, as with `item`.
+        outside_parameters: the tensors outside the model that plain PyTorch would give a gradient.
         reads_flags: the code asked which of the model's tensors need a gradient.
     """
 
@@ -65,6 +67,8 @@ class Assumptions:
     unread: set[str] = field(default_factory=set)
     conditions: Conditions = field(default_factory=dict)
     writes: Writes = field(default_factory=Writes)
+    read_values: set[str] = field(default_factory=set)
+    outside_parameters: dict[str, torch.Tensor] = field(default_factory=dict)
     reads_flags: bool = False
     warnings: list[str] = field(default_factory=list)
 

@@ -18,11 +18,13 @@ class Use(NamedTuple):
 
 
 READ, WRITE, VARS = Use(), Use(action="write"), Use(action="vars")
+ANY_KEY = ...
 Uses = dict[str, dict[Use, None]]
 """For each name, its uses in order."""
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR")
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _CELLS = ("LOAD_DEREF", "LOAD_CLOSURE", "STORE_DEREF", "DELETE_DEREF")
 
 
@@ -61,9 +63,10 @@ def mentions_in(code: CodeType) -> Mentions:
             found.whole_arguments.append(one.argval if isinstance(one.argval, str) else one.argval[-1])
     for name in code.co_freevars:
         found.cells.setdefault(name, {READ: None})
-    if "attrgetter" in code.co_names:
-        for name in (name for text in code.co_consts if isinstance(text, str) for name in text.split(".")):
-            found.attributes.setdefault(name, {})[READ] = None
+    for function, uses in (("attrgetter", found.attributes), ("globals", found.globals)):
+        if function in code.co_names:
+            for name in (name for text in code.co_consts if isinstance(text, str) for name in text.split(".")):
+                uses.setdefault(name, {})[READ] = None
     return found
 
 
@@ -78,6 +81,10 @@ def _use_after(instructions: Sequence[dis.Instruction], position: int) -> Use:
                 keys.append(first.argval)
                 position += 2
                 continue
+        if first.opname in _VARIABLES and second.opname == "BINARY_SUBSCR":
+            keys.append(ANY_KEY)
+            position += 2
+            continue
         if first.opname in _ATTRIBUTES[:2] and first.argval in ("append", "extend", "__dict__"):
             return Use(tuple(keys), "vars" if first.argval == "__dict__" else "append")
         break

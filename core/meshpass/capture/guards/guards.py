@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from operator import getitem, is_
 from types import FunctionType
 from typing import Any
@@ -15,6 +16,7 @@ from meshpass.capture.guards.holders import ClassHolder, FieldHolder, SetHolder,
 from meshpass.capture.guards.numbers import is_number
 from meshpass.capture.guards.walk import PLAIN, Walk, token_of
 from meshpass.capture.guards.writes import Results
+from meshpass.capture.placeholders import has_memory
 from meshpass.capture.subject import Subject
 
 
@@ -82,6 +84,7 @@ class Guards:
         now, then = self._tokens(walk), {slot.path: slot.value for slot in self._slots}
         paths = [path for path in (*self._expected, *now) if self._expected.get(path) != now.get(path)]
         values = {path: slot.value for path, slot in walk.slots.items()}
+        paths = [path if path in values else path.removesuffix(".data") for path in paths]
         for formula, outcome in self.assumptions.conditions.items():
             if all(is_number(values.get(path)) for path in formula.paths) and _outcome(formula.at, values) != outcome:
                 paths += formula.paths
@@ -103,6 +106,12 @@ class Guards:
         walk = Walk(subject.roots(self._constants), {id(entry.tensor): n for n, entry in subject.tensors.items()})
         for event in self.assumptions.events:
             walk.note(event)
+        for path, slot in walk.slots.items():
+            if isinstance(tensor := slot.value, torch.Tensor) and id(tensor) not in walk.own:
+                if path in self.assumptions.read_values:
+                    walk.probes[f"the values of {path}"] = partial(_values_of, tensor)
+                elif path not in self.assumptions.loose and has_memory(tensor):
+                    walk.probes[f"{path}.data"] = tensor.data_ptr  # The program holds an alias.
         walk.probes["the global forward hooks"] = global_forward_hooks
         walk.probes["the hooks of tensors"] = subject.has_tensor_hooks
         walk.probes["the default dtype"] = torch.get_default_dtype
@@ -150,6 +159,10 @@ class Guards:
             )
         except (LookupError, AttributeError, ValueError):
             return False
+
+
+def _values_of(tensor: torch.Tensor) -> str:
+    return repr(tensor.tolist())
 
 
 def _container(holder: Any) -> Any:

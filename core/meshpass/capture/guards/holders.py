@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import gc
+import inspect
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
+from types import BuiltinFunctionType, CodeType, MappingProxyType
 from typing import Any
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
@@ -122,6 +130,41 @@ class ClassHolder(Holder):
             type.__delattr__(self.target, key)
         else:
             type.__setattr__(self.target, key, value)
+
+
+class Inside:
+    """Shows as the field `inside` what an object holds in no attribute, such as the referent of a weak reference."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._read = read
+
+    @property
+    def inside(self) -> Any:
+        """What it holds now."""
+        return self._read()
+
+
+def inside_of(value: Any) -> Inside | None:
+    """A window on an object of a built-in class, if it is one of those that lead to state."""
+    kind = type(value)
+    if kind is weakref.ref:
+        return Inside(value)
+    if kind is ContextVar:
+        return Inside(lambda: value.get(None))
+    if issubclass(kind, threading.local):
+        return Inside(lambda: value.__dict__)
+    if kind in _VIEWS:
+        return Inside(lambda: gc.get_referents(value)[0])
+    if kind is BuiltinFunctionType and isinstance(value.__self__, dict | list | set | deque):
+        return Inside(lambda: value.__self__)
+    if kind is _CACHED and isinstance(code := getattr(value.__wrapped__, "__code__", None), CodeType):
+        takes_arguments = code.co_argcount or code.co_kwonlyargcount or code.co_flags & _VARIADIC
+        return None if takes_arguments else Inside(lambda: value() if value.cache_info().currsize else None)
+    return None
+
+
+_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_CACHED, _VARIADIC = type(cache(len)), inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def like_tuple(model: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:

@@ -12,8 +12,9 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
 from functools import cache
-from types import BuiltinFunctionType, CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ import torch
 from meshpass._torch import FakeTensor, without_subclasses
 from meshpass.capture.guards.assumptions import ANY_TENSOR, ANYTHING, Assumptions, HostInputs, kind_of
 from meshpass.capture.guards.bytecode import READ, WRITE, mentions_in
-from meshpass.capture.guards.holders import MISSING, FieldHolder, Holder, SequenceHolder, SetHolder, TupleHolder
+from meshpass.capture.guards.holders import MISSING, FieldHolder, Holder, Inside, SequenceHolder, SetHolder, TupleHolder
 from meshpass.capture.guards.numbers import FollowingMath, Formula, Number, following, is_number
 from meshpass.capture.guards.walk import PLAIN, Event, Slot, Walk, token_of
 from meshpass.capture.guards.writes import Recipes, Write
@@ -32,8 +33,9 @@ from meshpass.errors import CaptureError
 _TORCH, _STDLIB = os.path.dirname(torch.__file__), sysconfig.get_path("stdlib")
 _MESHPASS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _READS_FOR_THE_MODEL = tuple(
-    [os.path.join(_TORCH, name) for name in ("nn", "ao", "distributions")]
-    + [os.path.join(_STDLIB, name) for name in ("dataclasses", "collections", "functools", "copy")]
+    [os.path.join(_TORCH, name) for name in ("nn", "ao", "distributions", "optim")]
+    + [os.path.join(_STDLIB, name) for name in ("dataclasses", "collections", "functools", "copy", "configparser")]
+    + [os.path.join(_STDLIB, name) for name in ("threading", "multiprocessing")]
     + ["<frozen _collections_abc>"]
 )
 _ENVIRONMENT = type(os.environ).__getitem__.__code__
@@ -102,6 +104,11 @@ class Observer(Walk):
     def __init__(self, roots: dict[str, Any], own: Mapping[int, str], opened: Opened, device: torch.device) -> None:
         self.assumptions = Assumptions(HostInputs(device), opened.inputs)
         self.touched: set[int] = set()
+        self.valued: dict[int, str] = {}
+        """By id, the outside tensors whose values Python took, each with where."""
+        self.differentiable: set[int] = set()
+        """Those of `touched` that were used with gradients on."""
+        self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
         self._opened = opened
         self._stand_ins: dict[Slot, Any] = {}
         self._used_entries: list[str] = []
@@ -128,6 +135,9 @@ class Observer(Walk):
                 # An import runs once, so what it entered in a library's tables has to stay.
                 changes = [change for change in changes if change[0].path.startswith(("model", "loss", "__main__"))]
             self._undo(changes)
+            written = [entry for entry in self._arrays if entry[1].tobytes() != entry[2].tobytes()]
+            for _, values, old in written:
+                values[...] = old
             if self._used_entries:
                 raise StandInError(self._used_entries[0])
         if before != _random_state() or self._generator_states != list(map(pickle.dumps, self.generators)):
@@ -135,7 +145,19 @@ class Observer(Walk):
                 "The model draws from Python's or numpy's random numbers, and a compiled step would repeat one "
                 "draw for ever.\n  Use torch.rand and torch.where, or draw outside and pass a tensor in the batch."
             )
+        if written:
+            raise CaptureError(
+                f"forward writes to the numpy array {written[0][0]}, which a compiled step would not do again.\n"
+                "  Make it a buffer or a list."
+            )
         self._conclude(changes)
+
+    def carry(self, stand_in: torch.Tensor, copy: torch.Tensor) -> bool:
+        """Have forward change `copy` in the place of an input. Returns whether `stand_in` is one."""
+        slots = [slot for slot, given in self._stand_ins.items() if given is stand_in]
+        for slot in slots:
+            slot.holder.put(slot.key, copy)
+        return bool(slots)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -229,12 +251,15 @@ class Observer(Walk):
         for name, variables, shadow in hidden:
             variables[name] = shadow
 
+    def _reached_array(self, path: str, values: np.ndarray) -> None:
+        self._arrays.append((path, values, values.copy()))
+
     def _reached_holder(self, holder: Holder) -> None:
         shadows = set(map(id, self._builtins.values()))
         holder.before = {key: value for key, value in holder.contents().items() if id(value) not in shadows}
 
     def _reached_slot(self, slot: Slot) -> None:
-        if not isinstance(slot.holder, FieldHolder) or slot.key not in ("args", "__self__"):
+        if not isinstance(slot.holder, FieldHolder) or slot.key not in ("args", "__self__", "inside"):
             stand_in = self._stand_in(slot)
             if stand_in is not None:
                 self._stand_ins[slot] = stand_in
@@ -244,12 +269,14 @@ class Observer(Walk):
         value, path, assumed = slot.value, slot.path, self.assumptions
         if self._opened.inputs and (value is math or (type(value) is BuiltinFunctionType and value.__self__ is math)):
             return FollowingMath() if value is math else following(slot.value)
-        if path in self._opened.unread and isinstance(value, str | list | tuple):
+        is_input = any(path == root or path.startswith((f"{root}[", f"{root}.")) for root in self._opened.inputs)
+        # Code may compare a singleton by identity, which no stand-in notices.
+        if path in self._opened.unread and not is_input and not isinstance(value, bool | Enum | type | NoneType):
             assumed.loose[path] = ANYTHING
             assumed.unread.add(path)
             slot.value = None  # There is nothing in it to walk.
             return _Unread(path, type(value), self._used_entries)
-        if not any(path == root or path.startswith((f"{root}[", f"{root}.")) for root in self._opened.inputs):
+        if not is_input:
             return None
         if is_number(value):
             assumed.loose[path] = kind_of(value)
@@ -260,7 +287,7 @@ class Observer(Walk):
 
     def _changed_keys(self, holder: Holder, now: dict[Any, Any]) -> list[Any]:
         """Where forward has left something else than it found. What its code does not name is another thread's."""
-        if isinstance(holder, TupleHolder) or holder.path in ("", "batch"):
+        if isinstance(holder, TupleHolder) or holder.path in ("", "batch") or isinstance(holder.target, Inside):
             return []
         is_named = holder.spelling == "{}.{}" and not holder.is_read and "_modules" not in now
         keys = []
@@ -314,6 +341,12 @@ class Observer(Walk):
                 assumed.inputs.tensors.pop((Formula(None, (path,)), tensor.dtype), None)
             elif tensor is not (value := self.slots[path].value):
                 assumed.loose[path] = kind_of(value)
+        paths = {id(self.slots[path].value): path for path in tensors} | {id(t): path for path, t in tensors.items()}
+        assumed.read_values = {paths[known] for known in self.valued if known in paths}
+        self.unguarded |= {f"a tensor {where}": None for known, where in self.valued.items() if known not in paths}
+        for path in tensors:
+            if (value := self.slots[path].value).requires_grad and id(tensors[path]) in self.differentiable:
+                assumed.outside_parameters[path] = value
         if self.unguarded:
             assumed.warnings.append(
                 f"The step reads {', '.join(list(self.unguarded)[:4])}, which cannot be compared between steps, so "

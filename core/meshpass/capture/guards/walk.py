@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import array
+import ctypes
 import functools
 import logging
 import os
 import random
 import sys
 import time
-from collections import defaultdict, deque
+import weakref
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import PurePath
@@ -22,7 +24,7 @@ import torch
 from torch import nn
 
 from meshpass._torch import MODULE_INTERNALS
-from meshpass.capture.guards.bytecode import READ, VARS, WRITE, Use, Uses, mentions_in
+from meshpass.capture.guards.bytecode import ANY_KEY, READ, VARS, WRITE, Use, Uses, mentions_in
 from meshpass.capture.guards.holders import (
     MISSING,
     ClassHolder,
@@ -31,6 +33,7 @@ from meshpass.capture.guards.holders import (
     SequenceHolder,
     SetHolder,
     TupleHolder,
+    inside_of,
 )
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, Enum, PurePath)
@@ -40,6 +43,7 @@ _MOST_ENTRIES, _LARGEST_ARRAY = 4096, 2**18
 _FOLLOWED_LIBRARIES = ("time", "datetime", "math")
 _CLOCKS = ("time", "time_ns", "monotonic", "perf_counter", "process_time", "now", "today")
 _HEAP_TYPE = 1 << 9
+_NUMBERS_IN_C = (bytearray, array.array, ctypes.Array, *ctypes.c_int.__bases__)
 
 Event = tuple[Any, ...]
 """Something that a step did, as the name of a method of `Walk` and its arguments."""
@@ -114,6 +118,7 @@ class Walk:
         self.own = own
         self._known: dict[tuple[int, str], Holder] = {}
         self._slot_at: dict[tuple[Holder, Any], Slot] = {}
+        self._followed: set[tuple[Holder, Use]] = set()
         self._visited: dict[tuple[int, Use], Any] = {}
         self._waiting: dict[str, list[Holder]] = defaultdict(list)
         self._instances: dict[type, list[Holder]] = defaultdict(list)
@@ -175,7 +180,10 @@ class Walk:
                 found[f"the keys of {path}"] = frozenset(keys) if isinstance(holder, SetHolder) else tuple(keys)
         return found | {path: read() for path, read in self.probes.items()}
 
-    # A capture overrides these two.
+    # A capture overrides these three.
+
+    def _reached_array(self, path: str, values: np.ndarray) -> None:
+        pass
 
     def _reached_holder(self, holder: Holder) -> None:
         pass
@@ -206,13 +214,14 @@ class Walk:
                 slot.is_read = True
                 self._visit(slot, use)
 
-    def _follow_all(self, holder: Holder) -> None:
-        if not holder.is_read:
+    def _follow_all(self, holder: Holder, use: Use = READ) -> None:
+        if (holder, use) not in self._followed:
+            self._followed.add((holder, use))
             if len(keys := holder.contents()) > _MOST_ENTRIES:
                 self.unguarded[f"the {len(keys):,} entries of {holder.path}"] = None
                 return
             holder.is_read = True
-            self._queue.extend((holder, key, READ) for key in keys if not isinstance(holder, SetHolder))
+            self._queue.extend((holder, key, use) for key in keys if not isinstance(holder, SetHolder))
 
     def _follow_names(self, holder: Holder) -> None:
         for name in holder.contents():
@@ -238,9 +247,16 @@ class Walk:
             self.generators.append(value)
         elif kind is np.ndarray and value.nbytes <= _LARGEST_ARRAY and not value.dtype.hasobject:
             self.probes[f"the contents of {path}"] = lambda: (value.shape, value.dtype, value.tobytes())
-        elif kind is ContextVar:
-            self.probes[f"the value of {path}"] = lambda: token_of(value.get(None))
-        elif issubclass(kind, np.ndarray) or (issubclass(kind, Iterator) and not kind.__flags__ & _HEAP_TYPE):
+            self._reached_array(path, value)
+        elif window := inside_of(value):
+            self._follow_all(self._holder(FieldHolder(path, window, "{}()", fields=("inside",)), slot))
+        elif issubclass(kind, _NUMBERS_IN_C):
+            self.probes[f"the contents of {path}"] = functools.partial(bytes, value)
+        elif (
+            kind in weakref.ProxyTypes
+            or issubclass(kind, np.ndarray)
+            or (issubclass(kind, Iterator) and not kind.__flags__ & _HEAP_TYPE)
+        ):
             self.unguarded[path] = None
         elif kind is BuiltinFunctionType:
             if value.__name__ in _CLOCKS and value.__self__ is time:
@@ -258,8 +274,11 @@ class Walk:
             make = Holder if issubclass(kind, dict) else SetHolder if issubclass(kind, set) else SequenceHolder
             holder = self._holder(make(slot.path, value))
         key = use.keys[0] if use.keys else None
-        if use.keys and (kind is dict or (kind is list and isinstance(key, int) and key >= 0)):
-            self._queue.append((holder, key, Use(use.keys[1:], use.action)))
+        rest = Use(use.keys[1:], use.action)
+        if use.keys and key is not ANY_KEY and (kind is dict or (kind is list and isinstance(key, int) and key >= 0)):
+            self._queue.append((holder, key, rest))
+        elif use.keys and use.action == "append" and kind in (dict, defaultdict, OrderedDict, list):
+            self._follow_all(holder, rest)
         elif use.keys or use.action != "append" or kind not in (list, deque):
             self._follow_all(holder)
 
@@ -327,6 +346,8 @@ class Walk:
             defaults = FieldHolder(path, function, "{}.{}", fields=("__defaults__", "__kwdefaults__"))
             self._follow_all(self._holder(defaults))
             self._follow_globals(function.__globals__, code)
+            if code.co_name in (*code.co_freevars, *mentions_in(code).globals):  # It may keep state on itself.
+                self._visit_attributes(Holder(path, vars(function), "{}.{}"), FunctionType, READ)
 
     def _follow_globals(self, variables: dict[str, Any], code: CodeType) -> None:
         holder = self._holder(Holder(str(variables.get("__name__")), variables, "{}.{}"))

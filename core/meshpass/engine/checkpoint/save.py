@@ -101,12 +101,15 @@ def _warn(text: str) -> None:
 
 
 def _not_finite(store: Store) -> str | None:
-    """A trained weight, or a buffer that steps write, that has been ruined. A buffer may be infinite on purpose."""
+    """A ruined weight, optimizer state or written buffer. A buffer may be infinite on purpose."""
     for name in sorted(store.written & store.subject.tensors.keys() - store.pending.keys()):
         for copy in store.arrangements[name].copies[:1]:
             piece = store.tensors[copy.name]
             if not piece.isfinite().all() if store.subject.tensors[name].is_parameter else piece.isnan().any():
                 return name
+        for key, entry in store.optimizer.of(name).items():
+            if isinstance(entry, torch.Tensor) and not entry.isfinite().all():
+                return f"The optimizer's {key} of {name}"
     return None
 
 
