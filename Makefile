@@ -6,12 +6,12 @@ DIST ?= dist
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test suite test-torch lint sweep fuzz bench bench-deepspeed multi-host installs gpu-check gpu-wheels dist
+.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz bench bench-deepspeed multi-host installs gpu-check gpu-wheels dist
 
 demo: $(VENV)/.installed
 	$(BIN)/meshpass demo
 
-test: lint suite
+test: lint docs suite
 
 suite: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
@@ -28,6 +28,20 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy core/meshpass $(wildcard plugins/*/meshpass_*) benchmarks examples
 	for project in . $(PLUGINS); do $(BIN)/lint-imports --no-logo $$project/pyproject.toml || exit 1; done
+
+# The manual with its API reference, in build/site. A broken link or reference fails it.
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
+# The plugins of the last release, unchanged, with their own suites, on this core.
+RELEASE := fb361bc
+# This one patches a private module of the core, which is now part of meshpass-cpu.
+PRIVATE := plugins/amp/tests/test_amp_casts.py::test_emulated_kernels_are_widened_but_backward_is_handed_halves
+released-plugins: $(VENV)/.dev
+	rm -rf build/released && mkdir -p build/released
+	git archive $(RELEASE) plugins pyproject.toml | tar -x -C build/released
+	cd build/released && PYTHONPATH=$$(printf '%s:' $$PWD/plugins/*) $(abspath $(BIN))/pytest --quiet \
+		--numprocesses 2 --dist worksteal --deselect $(PRIVATE) plugins $(ARGS)
 
 sweep: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --timeout 3600 -m sweep

@@ -35,14 +35,14 @@ def peak_growth(device: str, weights: Path | None) -> int:
             peak[0] = max(peak[0], private_bytes())
             time.sleep(0.002)
 
-    watcher = threading.Thread(target=watch)
-    watcher.start()
+    tracer = threading.Thread(target=watch)
+    tracer.start()
     with torch.device(device):
         model = Decoder(WORKLOAD)
     strategy = {"device": "cpu", "sharding": {"stage": 3}}
     auto.Engine(model, token_loss, strategy=strategy, weights=weights).evaluate(data, WORKLOAD.batch)
     done.set()
-    watcher.join()
+    tracer.join()
     return peak[0] - before
 
 

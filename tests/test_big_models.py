@@ -9,7 +9,7 @@ from tiny_models import MODELS, batches
 from torch import nn
 
 from meshpass import auto
-from meshpass.engine.checkpoint import export_weights
+from meshpass.builtin.export.weights import export_weights
 from meshpass.testing import simulate
 
 STAGE_3 = {"sharding": {"stage": 3}}

@@ -3,7 +3,7 @@
 import pytest
 
 from meshpass import auto
-from meshpass.cli.demo import _all_together
+from meshpass.builtin.demo.command import _all_together
 
 EVERY_SECTION = ("amp", "mpu", "pipeline", "recompute", "sharding")
 

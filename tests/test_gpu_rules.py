@@ -21,9 +21,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from meshpass import auto
 from meshpass._torch import unowned
+from meshpass.distributed import devices, process_groups
 from meshpass.errors import MeshpassWarning
-from meshpass.runtime import devices, replay, torch_world
 from meshpass.testing import assert_equals_reference, simulate
+from meshpass_cuda import replay
 
 
 class Small(nn.Module):
@@ -112,7 +113,7 @@ def test_the_back_end_follows_the_gpus(monkeypatch):
         (None, "cuda:nccl", 4, "cuda:3"),
         (None, "cpu:gloo,cuda:gloo", 4, "cpu"),
         ("cuda", "cpu:gloo,cuda:gloo", 2, "cuda:1"),
-        ("cuda:2", torch_world.GLOO_AND_NCCL, 4, "cuda:2"),
+        ("cuda:2", process_groups.GLOO_AND_NCCL, 4, "cuda:2"),
     ],
 )
 def test_which_device_local_rank_three_takes(monkeypatch, asked, backends, count, expected):

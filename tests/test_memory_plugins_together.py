@@ -167,3 +167,13 @@ def test_an_overflow_on_one_rank_makes_every_shard_skip(sharding, ranks, run):
 def test_real_models_recomputed_at_stage_three_equal_the_reference(name):
     strategy = {"recompute": {}, "sharding": {"stage": 3}}
     assert_equals_reference(job(name), batches(name), strategy, ranks=2, tolerance=TOLERANCE[name])
+
+
+def test_widened_kernels_hand_backward_no_more_than_native_ones(monkeypatch):
+    def lines(emulated):
+        monkeypatch.setattr("meshpass_cpu.half_kernels._emulated_dtypes", lambda: emulated)
+        source = auto.Engine(*decoder(), strategy={"amp": {}, "accumulate_steps": 2}).plan(TOKENS[0]).source()
+        return source.count(".float()"), sum(line.lstrip().startswith("frame[") for line in source.splitlines())
+
+    native, widened = lines(set()), lines({torch.bfloat16})
+    assert native[0] == 0 < widened[0] and native[1] == widened[1]

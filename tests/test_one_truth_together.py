@@ -89,3 +89,20 @@ def test_a_copy_of_a_trained_model_serves_as_a_teacher():
         return len(engine._stepper.plans)
 
     assert simulate(run, 2) == [2, 2]
+
+
+def test_loaded_optimizer_state_is_found_under_the_models_parameters():
+    def run():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine = auto.Engine(model, torch.nn.MSELoss(), optimizer, strategy={"sharding": {"stage": 1}})
+        engine.step(batch := (torch.ones(2, 4), torch.zeros(2, 4)))
+        with engine.gathered(optimizer=True):
+            kept = copy.deepcopy(optimizer.state_dict())
+        optimizer.load_state_dict(kept)
+        del optimizer.state[model.weight]
+        engine.step(batch)
+        return [optimizer.state[parameter]["step"].item() for parameter in model.parameters()]
+
+    assert simulate(run, 2) == [[1, 2]] * 2

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 import tiny_models
 import torch
+from torch import nn
 from typer.testing import CliRunner
 
 from meshpass import auto
 from meshpass.cli import build_app
 from meshpass.hooks.registry import available_plugins
-from meshpass.testing import only_plugins
+from meshpass.testing import assert_equals_reference, only_plugins
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "meshpass-compress"
@@ -73,7 +74,7 @@ def test_both_work_beside_the_bundled_plugins(tmp_path, monkeypatch):
 
 
 def test_the_tutorial_quotes_the_example_and_its_pass_is_short():
-    sources = [file.read_text() for file in (*EXAMPLE.rglob("*.py"), EXAMPLE / "pyproject.toml")]
+    sources = [file.read_text() for file in (*EXAMPLE.parent.rglob("*.py"), EXAMPLE / "pyproject.toml")]
     blocks = re.findall(r"```(?:python|toml)\n(.*?)```", (ROOT / "docs" / "writing-a-plugin.md").read_text(), re.S)
     assert len(blocks) > 4
     for block in blocks:
@@ -84,3 +85,29 @@ def test_the_tutorial_quotes_the_example_and_its_pass_is_short():
 def test_every_hook_is_documented():
     hooks = {name for name, caller in vars(auto.Strategy().registry._manager.hook).items() if caller.has_spec()}
     assert hooks == set(re.findall(r"^\| `(meshpass_\w+)\(", (ROOT / "docs" / "plugins.md").read_text(), re.M))
+
+
+@pytest.mark.parametrize(("mesh", "real"), [({"mp": 2}, True), ({"dp": 2, "mp": 3}, False)])
+def test_the_fused_head_equals_the_reference_and_no_rank_holds_all_logits(monkeypatch, mesh, real):
+    def make():
+        model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 12, bias=False)).double()
+        return model, nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), 0.1)
+
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+    batch = torch.linspace(-1, 1, 32).double().reshape(8, 4).sin(), torch.tensor([0, 11, -100, 5, 6, 3, 8, 8])
+    strategy = {"mesh": mesh, "accumulate_steps": 2}
+    with only_plugins(fused=importlib.import_module("fused_head")):
+        assert_equals_reference(make, [batch] * 2, strategy, ranks=mesh["mp"] * mesh.get("dp", 1), real=real)
+        plan = auto.Engine(*make(), strategy=strategy).plan(batch)
+    assert plan.compiled.mixing_op is None
+    assert not [v for op in plan.program(0).ops for v in op.results if 12 in v.local_shape(0)[1:]]
+
+
+def test_the_list_of_passes_is_in_running_order(tmp_path):
+    (tmp_path / "all.yaml").write_text(
+        "{amp: {dtype: fp16}, mpu: {sequence_parallel: true}, pipeline, recompute, sharding}"
+    )
+    printed = CliRunner().invoke(build_app(), ["passes", "--strategy", str(tmp_path / "all.yaml")]).output
+    listed = (ROOT / "docs" / "passes.md").read_text().partition("## The bundled passes")[2]
+    names = [point or name for point, name in re.findall(r"^  (?:\[(.*?)\]|(\S+))", printed, re.M)]
+    assert names == re.findall(r"^\| \w+ \| [`*]+([\w. ]+)[`*]+ \|", listed, re.M)

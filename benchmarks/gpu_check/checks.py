@@ -17,9 +17,9 @@ from gpu_check.machine import Cluster
 from gpu_check.models import TINY_GPT2, LanguageModel, token_batch
 from gpu_check.preflight import CHECKOUT
 from meshpass import auto
+from meshpass.distributed import current_world
+from meshpass.distributed.collectives import Group
 from meshpass.layout import Cut, chunk
-from meshpass.runtime import current_world
-from meshpass.runtime.collectives import Group
 
 Settings = dict[str, Any]
 
@@ -53,7 +53,7 @@ def collectives(cluster: Cluster, strategy: Settings, _path: Path) -> None:
             whole = (torch.arange(rows * 3).reshape(rows, 3) % 4).to(world.device, dtype)
             by_rows, by_columns = Cut((rows, 3), 0, 1, rows, 3), Cut((rows, 3), 1, rows, 3, 1)
             own = slice(*chunk(rows, world.size, group.index))
-            total, parcels = (whole * world.size).to(dtype), group.parcels([by_rows], dtype)
+            total, parcels = (whole * world.size).to(dtype), group.coalesced([by_rows], dtype)
             found_and_expected = [
                 (group.all_reduce([whole.clone()], "sum").wait(), total),
                 (parcels.reduce_scatter([whole], "sum").wait(), total[own]),

@@ -1,6 +1,9 @@
 """What a trainer imports: `from meshpass import auto`."""
 
+from typing import Any
+
 from meshpass.capture import fetch, recompute, reshard, shard_op, shard_tensor
+from meshpass.distributed import launch
 from meshpass.engine import Engine, Plan
 from meshpass.engine.callbacks import Callback, EarlyStopping, FitState, TensorBoard
 from meshpass.errors import (
@@ -16,9 +19,8 @@ from meshpass.errors import (
     StrategyError,
 )
 from meshpass.hooks import Strategy
+from meshpass.hooks.registry import tool as _tool
 from meshpass.layout import Partial, ProcessMesh, Replicate, Shard
-from meshpass.runtime import launch
-from meshpass.verification import Report, verify
 
 __all__ = [
     "BatchError",
@@ -38,7 +40,7 @@ __all__ = [
     "ProcessMesh",
     "RankError",
     "Replicate",
-    "Report",
+    "Report",  # noqa: F822
     "Shard",
     "Strategy",
     "StrategyError",
@@ -49,5 +51,12 @@ __all__ = [
     "reshard",
     "shard_op",
     "shard_tensor",
-    "verify",
+    "verify",  # noqa: F822
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`verify` and `Report` come through the hook `meshpass_tools`."""
+    if name in ("verify", "Report"):
+        return _tool(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -144,7 +144,7 @@ def test_a_kernel_that_needs_it_gets_its_gradient_in_the_layout_of_its_result(mo
         plan = assert_equals_reference(lambda: sgd(Custom(forward, a=nn.Linear(4, 4)), None), DATA, ranks=1)
         return plan.source(0).count("copy_(")
 
-    tracing, kernel = sys.modules["meshpass.kernels.trace"], torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    tracing, kernel = sys.modules["meshpass.ops.trace"], torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     before = copies()
     monkeypatch.setattr(tracing, "_ONE_GRADIENT_LAYOUT", {kernel.default})
     assert copies() == before + 1

@@ -84,7 +84,7 @@ def test_a_function_with_a_setup_context_in_either_grad_mode_and_in_a_checkpoint
 
 
 def test_a_function_that_escapes_capture_is_refused(monkeypatch):
-    monkeypatch.setattr("meshpass.capture.watcher.intercepted_functions", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr("meshpass.capture.tracer.intercepted_functions", lambda *_: contextlib.nullcontext())
     make = job(lambda m, x, y: F.mse_loss(Reversed.apply(m.a(x)), y))
     with pytest.raises(auto.CaptureError, match="whose backward cannot be kept on torch"):
         auto.Engine(*make()).step(batch())

@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 from meshpass import auto
 from meshpass.cli import build_app
-from meshpass.engine.checkpoint import Reader
-from meshpass.engine.sources import InFiles, whole_box
+from meshpass.state.checkpoint import Reader
+from meshpass.state.sources import InFiles, whole_box
 from meshpass.testing import simulate, this_rank
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "checkpoint-format-1"

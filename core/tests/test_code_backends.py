@@ -91,13 +91,13 @@ def test_a_short_last_micro_batch_and_empty_pieces():
 
 
 def test_large_products_stay_inside_the_graphs(monkeypatch):
-    monkeypatch.setattr("meshpass.runtime.products.pays", lambda *_: torch.backends.mkldnn.is_available())
+    monkeypatch.setattr("meshpass_cpu.products.pays", lambda *_: torch.backends.mkldnn.is_available())
 
     def make():
         model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3, bias=False))
         return model, F.mse_loss, torch.optim.SGD(model.parameters(), 0.1)
 
-    with only_plugins(plain=(backend := Plain())):
+    with only_plugins(plain=(backend := Plain()), cpu=pytest.importorskip("meshpass_cpu")):
         assert_equals_reference(make, [tuple(t.float() for t in batch())] * 2, ranks=1, tolerance=1e-6)
     assert (torch.ops.meshpass.mm.default in backend.kernels()) == torch.backends.mkldnn.is_available()
 

@@ -9,7 +9,7 @@ from small_jobs import batches, mlp
 from torch import optim
 
 from meshpass import auto
-from meshpass.engine import fused_adam
+from meshpass.state import fused_adam
 
 
 def engine_with(kind=optim.AdamW, **options):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from meshpass.codegen.in_place import gathered_into_states
 from meshpass.ir import Builder, Phase, Program
 from meshpass.layout import DistAttr, ProcessMesh, Shard
-from meshpass.runtime.in_place import gathered_into_states
-from meshpass.testing import compile_program, local_piece, only_plugins, run_program, simulate
+from meshpass.testing import compile_program, local_shard, only_plugins, run_program, simulate
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ def test_the_old_contents_survive_for_a_late_reader(old_is_read_late):
     assert bool(gathered_into_states(programs[0])) != old_is_read_late
 
     def run():
-        states = {"target": old.clone(), "new": local_piece(new, rows), "old": old - 1}
+        states = {"target": old.clone(), "new": local_shard(new, rows), "old": old - 1}
         run_program(programs, states)
         return states
 

@@ -5,12 +5,11 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from small_jobs import Custom, batches, job, mlp, regression, sgd
+from small_jobs import Custom, batches, job, sgd
 from torch import nn, optim
 
 from meshpass import auto
-from meshpass.runtime import products
-from meshpass.runtime.buffers import flat_runs
+from meshpass.distributed.buffers import flat_runs
 from meshpass.testing import assert_equals_reference, only_plugins
 
 
@@ -99,23 +98,6 @@ def test_gradients_are_made_in_their_buckets(tied, padding):
     data = [(torch.randint(5, (4, 2), generator=generator), torch.ones(4, 2, 5).double()) for _ in range(3)]
     _, jobs = source_of(make, data, ranks=2)
     assert (calls("add_rows", jobs), jobs.count("out=")) == (1, 1) and "embedding_dense_backward" not in jobs
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-@pytest.mark.parametrize(("ranks", "micro_batches"), [(1, 1), (2, 1), (2, 2)])
-def test_products_through_onednn_equal_torchs_own(ranks, micro_batches, monkeypatch):
-    for name, value in {"_SMALLEST": 1, "_NARROWEST": 1, "_FEWEST_ROWS": 4, "_BLOCK_ELEMENTS": 1}.items():
-        monkeypatch.setattr(products, name, value)
-    monkeypatch.setattr(products, "_blas_is_slow", lambda: True)
-
-    def make():
-        model = mlp()
-        return model, F.mse_loss, optim.SGD(model.parameters(), 0.1)
-
-    data = [tuple(tensor.float() for tensor in batch) for batch in batches(8, 8)]
-    _, jobs = source_of(make, data, {"accumulate_steps": micro_batches}, ranks, tolerance=1e-6)
-    assert "rt.mm(" in jobs and "rt.addmm(" in jobs
-    assert "rt.mm(" not in source_of(regression)[1]
 
 
 def test_only_neighbours_in_one_storage_are_joined():

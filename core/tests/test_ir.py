@@ -6,6 +6,7 @@ import torch
 from meshpass.auto import CompileError, PluginError
 from meshpass.compiler import check
 from meshpass.compiler.symmetry import representatives
+from meshpass.distributed import current_world
 from meshpass.ir import verify
 from meshpass.plugin import (
     Builder,
@@ -21,7 +22,6 @@ from meshpass.plugin import (
     Shard,
     hookimpl,
 )
-from meshpass.runtime import current_world
 from meshpass.testing import compile_program, only_plugins, run_program, simulate, this_rank
 
 aten = torch.ops.aten

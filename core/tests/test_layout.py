@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from meshpass.auto import LayoutError, Partial, ProcessMesh, Replicate, Shard
 from meshpass.layout import DistAttr, equivalent, local_shape, parse_placement, resolve_spec
-from meshpass.testing import local_piece
+from meshpass.testing import local_shard
 
 GRID = ProcessMesh([[3, 1], [0, 2]], ["dp", "mp"])
 
 
 def pieces(size, dist):
-    return [local_piece(torch.arange(size), dist, rank).tolist() for rank in dist.mesh.ranks]
+    return [local_shard(torch.arange(size), dist, rank).tolist() for rank in dist.mesh.ranks]
 
 
 def test_pieces_follow_mesh_position_and_may_be_short_or_empty():

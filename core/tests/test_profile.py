@@ -11,7 +11,7 @@ from small_jobs import batch, batches, regression
 from torch import nn
 
 from meshpass import auto
-from meshpass.engine.trace import clock_offset
+from meshpass.builtin.profile.trace import clock_offset
 from meshpass.errors import MeshpassError
 from meshpass.testing import simulate
 

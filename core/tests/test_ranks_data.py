@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset, random_split
 
 from meshpass import auto
-from meshpass.runtime.slurm import torchrun_variables
+from meshpass.distributed.slurm import torchrun_variables
 from meshpass.testing import simulate, this_rank
 
 DATA = TensorDataset(*batch(64))

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from meshpass.ops import BUILTIN_RECORDS
 from meshpass.plugin import Rule, hookimpl
-from meshpass.rules import BUILTIN_RULES
 from meshpass.testing import check_rules, only_plugins
 
 aten = torch.ops.aten
@@ -134,7 +134,9 @@ def test_every_split_equals_pytorch(case):
 
 def test_no_rule_goes_untested():
     tested = {f"aten.{kind}" for kinds in (TESTED_ELSEWHERE, *(case[0] for case in CASES)) for kind in kinds.split()}
-    assert {kind for kind in BUILTIN_RULES if kind.startswith("aten.")} <= tested
+    assert {
+        kind for kind, record in BUILTIN_RECORDS.records.items() if record.rule and kind.startswith("aten.")
+    } <= tested
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from meshpass import auto
+from meshpass.builtin.verify.reference import Jitter
 from meshpass.testing import simulate
-from random_jobs.reference import Rounding, train_plainly
+from random_jobs.reference import train_plainly
 from random_jobs.running import run
 
 TOLERANCE = 1e-9
@@ -87,7 +88,7 @@ def _rounding_errors(job, averaged):
     """A bound for each result, from float64 runs in which every op is as inexact as the job's precision."""
     eps = torch.finfo(job.low_precision or torch.float64).eps
     exact = train_plainly(job, averaged)
-    rounded = [train_plainly(job, averaged, Rounding(eps, seed)) for seed in range(ROUNDED_RUNS)]
+    rounded = [train_plainly(job, averaged, Jitter(eps / 2, seed, in_backward=True)) for seed in range(ROUNDED_RUNS)]
     bounds = {
         key: MARGIN * max((run[key] - exact[key]).norm() for run in rounded) + eps * exact[key].norm() for key in exact
     }

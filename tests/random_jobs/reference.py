@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshpass import auto
 
@@ -18,22 +17,6 @@ def default_dtype(dtype):
         yield
     finally:
         torch.set_default_dtype(before)
-
-
-class Rounding(TorchDispatchMode):
-    """Gives the result of every op a random relative error of about `eps`."""
-
-    def __init__(self, eps, seed):
-        super().__init__()
-        self._eps, self._generator = eps, torch.Generator().manual_seed(seed)
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if not func.is_view:
-            for tensor in result if isinstance(result, tuple) else [result]:
-                if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-                    tensor.mul_(1 + self._eps * (torch.rand(tensor.shape, generator=self._generator) - 0.5))
-        return result
 
 
 def train_plainly(job, averaged, rounding=None):

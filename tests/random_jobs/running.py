@@ -88,4 +88,4 @@ def _train(job, folder):
 
 
 def _mixing_op(engine):
-    return str(engine._stepper._adopted.plan._compiled.mixing_op or "")
+    return str(engine._stepper._adopted.plan.compiled.mixing_op or "")

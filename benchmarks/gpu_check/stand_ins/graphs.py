@@ -12,7 +12,6 @@ import torch
 
 from meshpass._torch import FakeTensorMode, TorchDispatchMode, is_composite, tree_flatten, tree_leaves, tree_unflatten
 from meshpass.ir.signature import written_arguments
-from meshpass.runtime import cuda_graphs
 
 _WITHOUT_KERNEL = (torch.ops.aten._unsafe_view, torch.ops.aten.set_)
 
@@ -77,4 +76,4 @@ def _replay(kernels: list[Kernel]) -> None:
 
 def graphs_on_cpu() -> AbstractContextManager[Any]:
     """Inside, `cuda_graphs` records and replays on CPUs."""
-    return patch.object(cuda_graphs, "recorder_on", lambda _device: CpuRecorder())
+    return patch("meshpass_cuda.recorder.recorder_on", lambda _device: CpuRecorder())

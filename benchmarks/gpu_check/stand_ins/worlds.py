@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from meshpass._torch import real_tensors
-from meshpass.runtime import World, torch_world
-from meshpass.runtime.buffers import as_bytes
-from meshpass.runtime.torch_world import GlooWorld, NcclWorld
-from meshpass.runtime.wrapped_world import StagedWorld
+from meshpass.distributed import Communicator, process_groups
+from meshpass.distributed.buffers import as_bytes
+from meshpass.distributed.process_groups import GlooCommunicator, NcclCommunicator
+from meshpass.distributed.wrapped import StagedCommunicator
 
 _NCCL_DTYPES = {torch.int8, torch.uint8, torch.int32, torch.int64}
 _NCCL_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -62,7 +62,7 @@ class StrictDistributed:
     def __init__(self) -> None:
         self.unwaited: set[_Work] = set()
         self._used: set[Any] = set()
-        self._all_gather, self._reduce_scatter = torch_world._all_gather, torch_world._reduce_scatter
+        self._all_gather, self._reduce_scatter = process_groups._all_gather, process_groups._reduce_scatter
 
     def __getattr__(self, name: str) -> Any:
         return getattr(dist, name)
@@ -131,11 +131,11 @@ def _require_own_row(whole: torch.Tensor, piece: torch.Tensor, group: Any) -> No
     _require(in_place or not _overlap(whole, piece), "A piece may share memory only with this rank's own row.")
 
 
-def _worlds_made_by(make: Callable[[torch.device, Any, float], World]) -> AbstractContextManager[Any]:
-    def new_world(device: torch.device, timeout: float) -> World:
-        return make(device, torch_world._gloo_group(None, timeout) if dist.get_world_size() > 1 else None, timeout)
+def _worlds_made_by(make: Callable[[torch.device, Any, float], Communicator]) -> AbstractContextManager[Any]:
+    def new_world(device: torch.device, timeout: float) -> Communicator:
+        return make(device, process_groups._gloo_group(None, timeout) if dist.get_world_size() > 1 else None, timeout)
 
-    return patch.multiple(torch_world, _new_world=new_world, _joined={})
+    return patch.multiple(process_groups, _new_world=new_world, _joined={})
 
 
 @contextmanager
@@ -143,11 +143,13 @@ def strict_nccl_on_cpu() -> Iterator[StrictDistributed]:
     """Inside, Engines on launched CPU ranks take NCCL's code path, and are held to its rules."""
     strict = StrictDistributed()
     replaced = {"dist": strict, "_all_gather": strict.all_gather, "_reduce_scatter": strict.reduce_scatter}
-    with patch.multiple(torch_world, **replaced), _worlds_made_by(NcclWorld):  # type: ignore[call-overload]
+    with patch.multiple(process_groups, **replaced), _worlds_made_by(NcclCommunicator):  # type: ignore[call-overload]
         yield strict
     _require(not strict.unwaited, "An operation was never waited for, so NCCL would hold on to its tensors.")
 
 
 def staged_on_cpu() -> AbstractContextManager[Any]:
     """Inside, Engines on launched CPU ranks communicate as ranks that share a GPU do."""
-    return _worlds_made_by(lambda device, control, timeout: StagedWorld(GlooWorld(device, control, timeout), device))
+    return _worlds_made_by(
+        lambda device, control, timeout: StagedCommunicator(GlooCommunicator(device, control, timeout), device)
+    )

@@ -2,15 +2,15 @@
 
 from meshpass.capture.annotations import current_mesh, fetch, recompute, reshard, shard_op, shard_tensor
 from meshpass.capture.batch import Batch
+from meshpass.capture.captured_module import CapturedModule, Task
 from meshpass.capture.capturer import Capture, Captured, Capturer, capture
-from meshpass.capture.subject import Subject, Task
 
 __all__ = [
     "Batch",
     "Capture",
     "Captured",
+    "CapturedModule",
     "Capturer",
-    "Subject",
     "Task",
     "capture",
     "current_mesh",

@@ -28,7 +28,7 @@ class Batch:
 
     @classmethod
     def of(cls, batch: Any, keywords: tuple[Collection[str], bool] = ((), True)) -> Batch:
-        """Read a tensor, a tuple or list, or a mapping. `keywords` are those of the model, as `Subject` has them."""
+        """Read a tensor, a sequence or a mapping. `keywords` are the model's, as `CapturedModule` has them."""
         if isinstance(batch, torch.Tensor):
             batch = (batch,)
         elif isinstance(batch, Mapping):

@@ -14,16 +14,17 @@ import torch
 from meshpass.capture.annotations import LAYOUT_ATTRIBUTE
 from meshpass.capture.batch import Batch, is_text_column
 from meshpass.capture.canonical import canonicalize
+from meshpass.capture.captured_module import CapturedModule, OutputForm, Task
 from meshpass.capture.export import Export, export
 from meshpass.capture.guards import Guards, Opened, StandInError
 from meshpass.capture.guards.numbers import is_number
 from meshpass.capture.importer import import_graph
 from meshpass.capture.recording import Recording
 from meshpass.capture.sizes import Sizes
-from meshpass.capture.subject import OutputForm, Subject, Task
 from meshpass.errors import CaptureError, MeshpassError
-from meshpass.ir import Input, Program, State, Value
+from meshpass.ir import Input, OpTable, Program, State, Value
 from meshpass.layout import ProcessMesh, Shape, Spec
+from meshpass.ops import BUILTIN_RECORDS
 
 _KEPT_EXPORTS = 8
 _OPEN_AT_ONCE = range(10**7, 10**9)
@@ -66,7 +67,7 @@ class Capturer:
     A value is a constant of the program until it is seen to change. From then on it is an input, if it can be.
     """
 
-    def __init__(self, subject: Subject, mesh: ProcessMesh, device: torch.device) -> None:
+    def __init__(self, subject: CapturedModule, mesh: ProcessMesh, device: torch.device) -> None:
         self.subject, self._mesh, self._device = subject, mesh, device
         self._exported: list[Task] = []
         self._kept: deque[Capture] = deque(maxlen=_KEPT_EXPORTS)
@@ -116,7 +117,9 @@ class Capturer:
             self._keep(ours)
         return ours
 
-    def capture(self, batch: Batch, task: Task, trainable: Collection[str]) -> Captured:
+    def capture(
+        self, batch: Batch, task: Task, trainable: Collection[str], records: OpTable = BUILTIN_RECORDS
+    ) -> Captured:
         """The forward program of a task on a batch of these shapes."""
         self.subject.refuse_unsupported()
         self.see(batch)
@@ -129,7 +132,7 @@ class Capturer:
             if (recording.mesh == self._mesh or not recording.mesh_was_read) and (
                 sizes := _sizes_in(kept.export, shapes)
             ):
-                return self._specialise(kept, sizes, batch, trainable)
+                return self._specialise(kept, sizes, batch, trainable, records)
         self._note_changes(batch, alike[-1] if alike and not holding else None)
         open_dims = self._open_dims(batch, [kept.shapes for kept in alike])
         wanted = frozenset(path for path, works in self._inputs.items() if works is not False)
@@ -141,7 +144,7 @@ class Capturer:
                 made = self._export(batch, task, trainable, dims, inputs)
                 if sizes := _sizes_in(made, shapes):
                     kept = Capture(key, shapes, made, Guards(made.assumptions, self.subject, self._constants))
-                    captured = self._specialise(kept, sizes, batch, trainable)
+                    captured = self._specialise(kept, sizes, batch, trainable, records)
                     self._inputs.update({path: path in inputs for path in wanted})
                     self._keep(kept)
                     return captured
@@ -201,8 +204,11 @@ class Capturer:
             varied |= {(i, 1) for i in tokens} | {(i, 0) for i, rows in enumerate(batch.per_sample) if rows}
         return tuple(sorted((i, dim) for i, dim in varied if batch.tensors[i].shape[dim] > 1))
 
-    def _specialise(self, kept: Capture, sizes: Sizes, batch: Batch, trainable: Collection[str]) -> Captured:
+    def _specialise(
+        self, kept: Capture, sizes: Sizes, batch: Batch, trainable: Collection[str], records: OpTable
+    ) -> Captured:
         program, made = Program(self._mesh), kept.export
+        program.use_records(records)
         captured = Captured(program, made.output, made.recording.requests, made.assumptions.warnings, kept)
         captured.reads_mesh = made.recording.mesh_was_read
         for name, entry in self.subject.tensors.items():
@@ -228,7 +234,7 @@ def _sizes_in(made: Export, shapes: list[Shape]) -> Sizes | None:
 
 
 def capture(
-    subject: Subject, batch: Batch, trainable: Collection[str], mesh: ProcessMesh, device: torch.device
+    subject: CapturedModule, batch: Batch, trainable: Collection[str], mesh: ProcessMesh, device: torch.device
 ) -> Captured:
     """The forward program of the loss on one batch."""
     return Capturer(subject, mesh, device).capture(batch, "train", trainable)

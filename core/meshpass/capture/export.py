@@ -16,11 +16,11 @@ from torch.export import Dim, ExportedProgram
 
 from meshpass._torch import FakeTensorMode, assume, mixing_with_the_host, true_lstm_shapes
 from meshpass.capture.batch import Batch
+from meshpass.capture.captured_module import CapturedModule, OutputForm, Task
 from meshpass.capture.failures import explain
 from meshpass.capture.guards import NOTHING_OPENED, Assumptions, Observer, Opened
 from meshpass.capture.recording import Recording, current
-from meshpass.capture.subject import OutputForm, Subject, Task
-from meshpass.capture.watcher import Watcher, decomposed, watching
+from meshpass.capture.tracer import Tracer, decomposed, tracing
 from meshpass.errors import CaptureError, MeshpassError
 
 
@@ -44,7 +44,7 @@ class Export:
 
 
 def export(
-    subject: Subject,
+    subject: CapturedModule,
     batch: Batch,
     task: Task,
     trainable: Collection[str],
@@ -63,8 +63,8 @@ def export(
         recording.entry_frame, constants = sys._getframe(), dict(batch.constants)
         with subject.holding(stand_ins):
             observer = Observer(subject.roots(constants), names, opened, recording.device)
-            tracer = Watcher(recording, observer, [(real[name], stand_ins[name]) for name in real], subject.aliased)
-            with observer.observing(), watching(tracer, subject.modules):
+            tracer = Tracer(recording, observer, [(real[name], stand_ins[name]) for name in real], subject.aliased)
+            with observer.observing(), tracing(tracer, subject.modules):
                 results, made.output = subject.compute(batch.with_tensors(inputs).unflatten(constants), task)
                 now = {name: entry.tensor for name, entry in subject.tensors.items()}
         made.assumptions = observer.assumptions

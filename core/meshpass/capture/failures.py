@@ -11,7 +11,7 @@ import torch
 from meshpass._torch import example_size, real_tensors, tree_leaves, tree_map
 from meshpass.capture.recording import is_user_code
 from meshpass.errors import CaptureError
-from meshpass.kernels import Meta, zeros_like
+from meshpass.ops import Meta, zeros_like
 
 DATA_DEPENDENT_REMEDY = (
     "Compute with fixed shapes: torch.where in place of `if`, and a mask with a sum in place of nonzero, "

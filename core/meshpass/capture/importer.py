@@ -13,9 +13,9 @@ from torch.fx.node import map_arg
 from meshpass._torch import FakeTensor, OpOverload, tree_leaves
 from meshpass.capture.export import Export
 from meshpass.capture.failures import DATA_DEPENDENT_REMEDY
-from meshpass.capture.recording import Annotation, Recording
+from meshpass.capture.recording import Annotation, CoreOp, Recording
 from meshpass.capture.sizes import Sizes, UnknownSizeError
-from meshpass.capture.watcher import SITE_KEY
+from meshpass.capture.tracer import SITE_KEY
 from meshpass.errors import CaptureError
 from meshpass.ir import Builder, Program, State, Value
 from meshpass.ir.signature import kind_of, name_arguments
@@ -108,6 +108,9 @@ def _import_call(builder: Builder, recording: Recording, sizes: Sizes, node: Nod
             op.tags["operand.dim_orders"] = _dim_orders(node, sizes)
     elif isinstance(note := recording.marks[named["index"]], Annotation):
         return [builder.annotate(named["tensors"][0], note.mesh, note.placements, note.spread)]
+    elif isinstance(note, CoreOp):
+        operands = dict(zip(note.operands, named["tensors"], strict=True))
+        return builder.create(note.kind, types, **operands, **note.args).results
     else:
         return builder.create("function", types, inputs=named["tensors"], call=note).results
     values = [next(results) if isinstance(entry, torch.Tensor) else entry for entry in examples]

@@ -16,8 +16,8 @@ import torch
 
 from meshpass.errors import CaptureError
 from meshpass.ir import Origin
-from meshpass.kernels import Meta
 from meshpass.layout import Placement, ProcessMesh
+from meshpass.ops import Meta
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NOT_USER_CODE = (
@@ -73,6 +73,16 @@ class FunctionCall:
         return self.name
 
 
+@dataclass(frozen=True)
+class CoreOp:
+    """One op of a kind of the core's own, with the shape of its result and the names of its operands."""
+
+    kind: str
+    shape: tuple[int, ...]
+    operands: tuple[str, ...]
+    args: dict[str, Any]
+
+
 @dataclass
 class Recording:
     """The state of the capture that is under way."""
@@ -80,7 +90,7 @@ class Recording:
     mesh: ProcessMesh
     device: torch.device
     sites: list[Site] = field(default_factory=list)
-    marks: list[Annotation | FunctionCall] = field(default_factory=list)
+    marks: list[Annotation | FunctionCall | CoreOp] = field(default_factory=list)
     fetched: dict[str, torch.Tensor] = field(default_factory=dict)
     requests: dict[str, str] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)
@@ -88,6 +98,7 @@ class Recording:
     op_mesh: ProcessMesh | None = None
     entry_frame: FrameType | None = None
     mesh_was_read: bool = False
+    region_axes: tuple[str, ...] = ()
     _regions: int = 0
     _calls: int = 0
 
@@ -105,7 +116,7 @@ class Recording:
         """The error for something that the running line does."""
         return CaptureError(f"The model {what} {self.origin()}.\n  {remedy}")
 
-    def mark(self, note: Annotation | FunctionCall, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def mark(self, note: Annotation | FunctionCall | CoreOp, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Put one op in the graph that stands for `note`."""
         self.marks.append(note)
         return list(torch.ops.meshpass.mark(list(tensors), len(self.marks) - 1))
@@ -155,6 +166,8 @@ def _mark_results(tensors: list[torch.Tensor], index: int) -> list[torch.Tensor]
     note = recording.marks[index] if recording else None
     if isinstance(note, FunctionCall):
         return [torch.empty_strided(m.shape, m.stride, dtype=m.dtype, device=note.device) for m in note.results]
+    if isinstance(note, CoreOp):
+        return [tensors[0].new_empty(note.shape)]
     return [torch.empty_like(tensor) for tensor in tensors]
 
 

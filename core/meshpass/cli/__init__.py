@@ -9,25 +9,13 @@ from collections.abc import Callable, Collection
 import typer
 from rich.console import Console
 
-from meshpass.cli.demo import demo
-from meshpass.cli.explain import explain
-from meshpass.cli.export import export
-from meshpass.cli.new_plugin import new_plugin
+from meshpass.cli.passes import passes
 from meshpass.cli.plugins import plugins
 from meshpass.cli.reference import reference
-from meshpass.cli.verify import verify
 from meshpass.errors import MeshpassError, PluginError
-from meshpass.hooks.registry import available_plugins, sound_registry
+from meshpass.hooks.registry import BUILTIN, PluginInfo, available_plugins, sound_registry
 
-COMMANDS: list[Callable[..., None]] = [
-    demo,
-    explain,
-    export,
-    new_plugin,
-    plugins,
-    reference,
-    verify,
-]
+COMMANDS: list[Callable[..., None]] = [passes, plugins, reference]
 
 
 def build_app() -> typer.Typer:
@@ -40,10 +28,11 @@ def build_app() -> typer.Typer:
     )
     commands = {_name(command): command for command in COMMANDS}
     try:
-        commands |= _plugin_commands(commands)
+        commands |= _plugin_commands(commands, available_plugins())
     except PluginError as error:  # The core's commands still work, and `meshpass plugins` is one of them.
         _show(error)
-    for name, command in commands.items():
+        commands |= _plugin_commands(commands, ())
+    for name, command in sorted(commands.items()):
         app.command(name)(command)
     return app
 
@@ -52,10 +41,12 @@ def _name(command: Callable[..., None]) -> str:
     return command.__name__.replace("_", "-")
 
 
-def _plugin_commands(taken: Collection[str]) -> dict[str, Callable[..., None]]:
+def _plugin_commands(taken: Collection[str], available: Collection[PluginInfo]) -> dict[str, Callable[..., None]]:
     commands: dict[str, Callable[..., None]] = {}
     owners = dict.fromkeys(taken, "meshpass")
-    for plugin, command in sound_registry(available_plugins())[0].collect("meshpass_commands"):
+    for plugin, command in sorted(
+        sound_registry(available)[0].collect("meshpass_commands"), key=lambda pair: pair[0] != BUILTIN
+    ):
         if not inspect.isfunction(command):
             raise PluginError(f"The plugin {plugin!r} returns {command!r} from meshpass_commands, not a function.")
         if (name := _name(command)) in owners:

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from meshpass.capture import Captured
 from meshpass.errors import LayoutError, StrategyError, suggest
 from meshpass.ir import Builder, Program, State
-from meshpass.layout import DistAttr, Placement, ProcessMesh, Shape, Spec, resolve_spec
+from meshpass.layout import DistAttr, Placement, ProcessMesh, Shape, Spec, in_cutting_order, resolve_spec
 
 
 def apply_annotations(
@@ -50,7 +50,7 @@ def _resolved(name: str, spec: Spec, mesh: ProcessMesh, shape: Shape) -> dict[st
 
 
 def _store_as(state: State, mesh: ProcessMesh, spec: Spec) -> None:
-    dist = DistAttr(mesh, _resolved(state.name, spec, mesh, state.value.shape))
+    dist = DistAttr(mesh, _resolved(state.name, spec, mesh, state.value.shape), in_cutting_order(mesh.dim_names))
     if dist.partial_axes:
         raise LayoutError(f"{state.name} is annotated as partial, which cannot be stored.\n  Shard or replicate it.")
     state.value.dist = dist

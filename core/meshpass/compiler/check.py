@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from meshpass.compiler.matching import Communicator, Matcher, Part, Started, deadlock
+from meshpass.compiler.matching import Channel, Matcher, Part, Started, deadlock
 from meshpass.compiler.partition import RankClass
 from meshpass.compiler.symmetry import representatives
 from meshpass.errors import CompileError
@@ -113,7 +113,7 @@ def _condensed(starts: Iterable[_Start], one: RankClass, class_of: dict[int, Ran
 class _Side(NamedTuple):
     """What one rank brings to an op, in any micro-batch."""
 
-    communicator: Communicator
+    communicator: Channel
     signature: tuple[Hashable, ...]
     peer: int = -1
 
@@ -125,11 +125,12 @@ def _side(rank: int, op: Op, playing: set[int]) -> _Side:
         peer = other.ranks[op.layout.mesh.ranks.index(rank)]
         return _Side(None, (value.dtype, value.local_shape(rank), identity), peer)
     group = op.layout.mesh.group(rank, op["axes"])
-    # The side on which a collective is whole along its axes has one shape on every member.
+    # The side on which a collective is replicated along its axes has one shape on every member.
     values = op.operands if op.kind == "reduce_scatter" else op.results
     types = tuple((v.dtype, v.shape if op.kind == "all_to_all" else v.local_shape(rank)) for v in values)
     reductions = tuple(value.layout[op["axes"][0]] for value in op.operands if "reduce" in op.kind)
-    return _Side(tuple(sorted(playing.intersection(group))), (op.kind, group, types, reductions, identity))
+    signature = (op.kind, group, types, reductions, identity, op.args.get("offset"), op.args.get("returns"))
+    return _Side(tuple(sorted(playing.intersection(group))), signature)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 
 from meshpass.compiler.gradient_flow import needing_gradient
 from meshpass.compiler.place import place_ops, user_meshes
-from meshpass.hooks import BATCH_AXIS
+from meshpass.errors import CompileError
 from meshpass.ir import Op, OpDist, Program, State, Value
-from meshpass.layout import DistAttr, Partial, Placement, Replicate, Shard
-from meshpass.rules import Choice, PassPartial, Rule, RuleTable, Split
+from meshpass.layout import DistAttr, Partial, PerRank, Placement, Replicate, Shard, in_cutting_order
+from meshpass.ops import Choice, PassPartial, Rule, RuleTable, Split
+from meshpass.ops.per_rank import EDGES
 
 Placements = tuple[list[Placement], list[Placement]]
 """Along one axis, what an op needs of each operand and gives each result."""
@@ -31,7 +32,7 @@ def complete(program: Program, rules: RuleTable, stored: Mapping[State, DistAttr
     for state, dist in (stored or {}).items():
         state.value.dist = dist
     axes = dict.fromkeys(axis for mesh in completion.meshes.values() for axis in mesh.dim_names)
-    for axis in sorted(axes, key=lambda axis: axis != BATCH_AXIS):
+    for axis in sorted(in_cutting_order(tuple(axes)), key=lambda axis: axis not in program.data_axes):
         open_ops = [op for op in ops if completion.meshes[op].size(axis) > 1 and axis not in completion.chosen[op]]
         for op in open_ops:
             completion.follow_operands(op, axis)
@@ -49,7 +50,7 @@ def complete(program: Program, rules: RuleTable, stored: Mapping[State, DistAttr
 
 class _Completion:
     def __init__(self, program: Program, rules: RuleTable, ops: list[Op]) -> None:
-        self.rules = rules
+        self.rules, self.data_axes = rules, program.data_axes
         self.meshes = place_ops(program, ops)
         self.chosen: dict[Op, dict[str, Placements]] = defaultdict(dict)
         self.from_batch = program.downstream([entry.value for entry in program.inputs])
@@ -60,10 +61,11 @@ class _Completion:
 
     def op_dist(self, op: Op, trial: dict[str, Placements] | None = None) -> OpDist:
         mesh, chosen = self.meshes[op], {**self.chosen[op], **(trial or {})}
+        order = in_cutting_order(mesh.dim_names)
         return OpDist(
             mesh,
-            tuple(DistAttr(mesh, {a: p[0][i] for a, p in chosen.items()}) for i in range(len(op.operands))),
-            tuple(DistAttr(mesh, {a: p[1][i] for a, p in chosen.items()}) for i in range(len(op.results))),
+            tuple(DistAttr(mesh, {a: p[0][i] for a, p in chosen.items()}, order) for i in range(len(op.operands))),
+            tuple(DistAttr(mesh, {a: p[1][i] for a, p in chosen.items()}, order) for i in range(len(op.results))),
         )
 
     def has(self, value: Value, axis: str) -> Placement:
@@ -82,6 +84,9 @@ class _Completion:
     def follow_operands(self, op: Op, axis: str) -> None:
         """Split the op as one of its operands is split, or else let a partial sum through."""
         has = [self.has(value, axis) for value in op.operands]
+        if inside := _inside_region(op, axis, has):
+            self.chosen[op][axis] = inside
+            return
         if all(isinstance(placement, Replicate) for placement in has) or (rule := self.rules.rule(op)) is None:
             return
         count = self.meshes[op].size(axis)
@@ -95,7 +100,7 @@ class _Completion:
         self._choose_first(op, axis, rule, choices)
 
     def follow_users(self, op: Op, axis: str) -> None:
-        """Split an op that is still whole, if all its users would only slice its results."""
+        """Split an op that is still replicated, if all its users would only slice its results."""
         if axis in self.chosen[op] or (rule := self.rules.rule(op)) is None:
             return
         splits: set[Split | None] = set()
@@ -125,13 +130,26 @@ class _Completion:
     def _traffic(self, op: Op, axis: str, has: list[Placement], placements: Placements) -> tuple[int, int]:
         """Bytes moved: first of what the axis is there to keep in place, then of the rest.
 
-        That is the samples on the batch axis, and the weights on any other.
+        That is the samples on a data axis, and the weights on any other.
         """
         moved = [0, sum(2 * v.nbytes for v, p in zip(op.results, placements[1], strict=True) if isinstance(p, Partial))]
         for value, old, new in zip(op.operands, has, placements[0], strict=True):
             if old != new and not isinstance(old, Replicate):
-                moved[(value in self.from_batch) != (axis == BATCH_AXIS)] += value.nbytes
+                moved[(value in self.from_batch) != (axis in self.data_axes)] += value.nbytes
         return moved[0], moved[1]
+
+
+def _inside_region(op: Op, axis: str, has: list[Placement]) -> Placements | None:
+    """Along a region's axis an op takes each rank's own tensors as they are, and any other operand replicated."""
+    taken: list[Placement] = [p if isinstance(p, PerRank) else Replicate() for p in has]
+    if op.kind in EDGES and axis in op["placements"]:
+        outside = op["placements"][axis]
+        return ([outside], [PerRank()]) if op.kind == "to_local" else (taken, [outside])
+    if PerRank() not in has and not (op.record.transpose and axis in op.args.get("axes", ())):
+        return None
+    if op.kind == "accumulate":
+        raise CompileError(f"{op} takes a tensor that a per-rank region made but did not return.\n  Return it.", op)
+    return taken, [PerRank()] * len(op.results)
 
 
 def _worth_passing(op: Op, group: frozenset[int], has: list[Placement]) -> bool:
@@ -161,9 +179,9 @@ def _storage_layout(program: Program, state: State) -> DistAttr:
     agreed = {
         axis: shard
         for axis, shard in (uses[0].shards if uses else [])
-        if axis != BATCH_AXIS and all(use[axis] == shard for use in uses)
+        if axis not in program.data_axes and all(use[axis] == shard for use in uses)
     }
-    return DistAttr(meshes[0], agreed)
+    return DistAttr(meshes[0], agreed, list(agreed))
 
 
 def refresh_followers(program: Program) -> None:

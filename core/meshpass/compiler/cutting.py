@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from meshpass.capture import Batch
 from meshpass.errors import BatchError
-from meshpass.ir import Op, Program, Value
+from meshpass.ir import Program, Value
 
 _REMEDY = "Use accumulate_steps: 1, or give each sample its own rows in every entry, padded and numbered from 0."
-_POSITIONS = ("aten.argmax", "aten.argmin", "aten.argsort", "aten.sort", "aten.topk", "aten.multinomial")
-_POSITIONS += ("aten.max", "aten.min", "aten.kthvalue", "aten.median", "aten.searchsorted")  # type: ignore[assignment]
-"""What these give refers to the tensor that they were given, whatever its size."""
 
 
 def uncuttable(batch: Batch, samples: int, count: int, error: Exception) -> BatchError:
@@ -28,9 +23,9 @@ def refuse_references_across_samples(whole: Program, micro: Program, count: int)
     """An entry that picks rows by their number in the batch would pick others, or none, in a micro-batch."""
     smaller = {address: op for op, address in micro.addresses().items()}
     for op, address in whole.addresses().items():
-        if (twin := smaller.get(address)) is None:
+        if (twin := smaller.get(address)) is None or (picks := op.record.picks) is None:
             continue
-        for (index, size), (_, cut_size) in zip(_lookups(op), _lookups(twin), strict=False):
+        for (index, size), (_, cut_size) in zip(picks(op), picks(twin), strict=False):
             if size != cut_size and (entry := _entry_behind(whole, index)) is not None:
                 raise BatchError(
                     f"accumulate_steps is {count}, so every entry of the batch is cut along dim 0. But {entry} refers "
@@ -38,27 +33,13 @@ def refuse_references_across_samples(whole: Program, micro: Program, count: int)
                 )
 
 
-def _lookups(op: Op) -> Iterator[tuple[Value, int]]:
-    """Each operand that picks entries along a dim, with the size of that dim."""
-    args = op.args
-    if isinstance(args.get("indices"), list):
-        yield from ((index, op["self"].shape[dim]) for dim, index in enumerate(op["indices"]) if index is not None)
-    elif isinstance(args.get("index"), Value) and op.operands[0].shape:
-        yield op["index"], op.operands[0].shape[op["dim"]] if "dim" in args else op.operands[0].numel
-    elif op.kind == "aten.embedding":
-        yield op["indices"], op["weight"].shape[0]
-    elif op.kind == "aten.masked_scatter":
-        yield op["mask"], op["source"].numel
-    elif "ignore_index" in args and not op["target"].is_differentiable and len(op["self"].shape) > 1:
-        yield op["target"], op["self"].shape[1]
-
-
 def _entry_behind(program: Program, index: Value) -> str | None:
     entries, unseen, seen = {entry.value for entry in program.inputs}, [index], {index}
     while unseen:
         if (value := unseen.pop()) in entries:
             return value.name
-        if value.producer is not None and value.producer.kind not in _POSITIONS:
+        # Positions refer to the tensor that they were found in, whatever its size.
+        if value.producer is not None and not value.producer.record.gives_positions:
             unseen += [operand for operand in value.producer.operands if operand not in seen]
             seen.update(value.producer.operands)
     return None

@@ -10,10 +10,8 @@ import torch
 from meshpass.compiler.gradient_flow import micro_loss, needing_gradient
 from meshpass.errors import CompileError
 from meshpass.ir import Builder, Op, OpDist, Phase, Program, Role, State, Value
-from meshpass.kernels import saved_for_backward
 from meshpass.layout import DistAttr, Partial, Placement, ProcessMesh, Replicate, Shard
-
-_REARRANGEMENTS = ("aten.reshape", "aten.permute")
+from meshpass.ops import saved_for_backward
 
 Terms = dict[DistAttr, Value]
 """The gradient of a value so far: one running sum for each layout that terms arrive in."""
@@ -63,16 +61,17 @@ def differentiate(program: Program, total_layouts: Mapping[str, DistAttr]) -> di
 def _dual(dist: DistAttr, partial_axes: Iterable[str]) -> DistAttr:
     """The layout of the gradient of a value that lies as `dist`, partial where a whole one was shared out."""
     placements: dict[str, Placement] = {axis: Partial() for axis in partial_axes if dist[axis] == Replicate()}
+    placements |= {axis: dist[axis] for axis in dist.per_rank_axes}
     return DistAttr(dist.mesh, placements | dict(dist.shards), dist.order)
 
 
 def _passing_axes(op: Op, arriving: list[Terms], from_batch: bool) -> list[str]:
-    """The axes on which `op` is whole and takes partial gradients as they are.
+    """The axes on which `op` is replicated and takes partial gradients as they are.
 
     On the way to a parameter they pass, to be reduced last. An activation's pass only rearrangements,
     to meet their siblings. An autograd function's backward need not be linear, so nothing passes it.
     """
-    if op.kind == "function" or (from_batch and op.kind not in (*_REARRANGEMENTS, "annotate")):
+    if op.kind == "function" or (from_batch and not op.record.rearranges and op.kind != "annotate"):
         return []
     layouts = [dist for terms in arriving for dist in terms]
     enough = all if from_batch else any
@@ -89,14 +88,15 @@ def _backward(
         op.differentiated = ()
         return [(0, cotangent) for cotangent in cotangents if cotangent]
     dist = op.layout
+    if op.record.transpose is not None:
+        return [(0, _transposed(builder, op, cotangent, passing)) for cotangent in cotangents if cotangent]
     op.residuals = builder.program.new_value((), None, DistAttr(dist.mesh))
     op.residuals.producer = op
     # Weight gradients get an op of their own, which a schedule may put off.
     of_inputs = tuple(i for i in op.differentiated if op.operands[i] in from_batch)
     of_weights = tuple(i for i in op.differentiated if i not in of_inputs)
-    apart = op.kind in ("aten.linear", "aten.addmm", "aten.mm", "aten.matmul", "aten.einsum") or "conv" in op.kind
     made: list[tuple[int, Value]] = []
-    for wrt in filter(None, (of_inputs, of_weights) if apart else (op.differentiated,)):
+    for wrt in filter(None, (of_inputs, of_weights) if op.record.splits_backward else (op.differentiated,)):
         operands, results = saved_for_backward(op, wrt, tuple(c is not None for c in cotangents))
         layouts = tuple(_dual(dist.operands[i], (*dist.split_axes, *passing)) for i in wrt)
         backward = builder.create(
@@ -116,6 +116,16 @@ def _backward(
             backward.tags["gradient.of_weights"] = True
         made += zip(wrt, backward.results, strict=True)
     return made
+
+
+def _transposed(builder: Builder, op: Op, cotangent: Value, passing: list[str]) -> Value:
+    """A core op that is linear in its first operand has another such op as its backward."""
+    assert op.record.transpose is not None
+    (kind, args), source, dist = op.record.transpose(op), op.operands[0], op.layout
+    op.differentiated, layout = (), _dual(dist.operands[0], (*dist.split_axes, *passing))
+    made = builder.create(kind, [(source.shape, source.dtype, layout)], value=cotangent, **args)
+    made.dist = OpDist(dist.mesh, (cotangent.layout, *dist.operands[1:]), (layout,))
+    return made.result
 
 
 def _add_term(builder: Builder, terms: Terms, term: Value) -> None:

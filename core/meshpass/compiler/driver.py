@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from meshpass.capture import Batch, Capture, Captured, Capturer, Task
-from meshpass.capture.subject import OutputForm
+from meshpass.capture.captured_module import OutputForm
 from meshpass.compiler.annotate import apply_annotations, check_meshes
 from meshpass.compiler.complete import complete
 from meshpass.compiler.cutting import refuse_references_across_samples, uncuttable
@@ -25,11 +25,10 @@ from meshpass.compiler.pass_runner import Passes, settle
 from meshpass.compiler.sample_flow import SampleFlow
 from meshpass.compiler.update import append_update, expand_grad_norm
 from meshpass.errors import CaptureError, CompileError, StrategyError
-from meshpass.hooks import BATCH_AXIS, Context, Strategy
-from meshpass.hooks.strategy import rules_of
+from meshpass.hooks import BATCH_AXIS, Context, Strategy, data_axes_of, records_of
 from meshpass.ir import Op, OpDist, Program, RankProgram, verify
 from meshpass.layout import DistAttr, ProcessMesh, Shard, chunk
-from meshpass.rules import RuleTable
+from meshpass.ops import RuleTable
 
 _HAS_TRAINED = "core.has_trained"
 
@@ -69,8 +68,9 @@ class Compiled:
 
     Attributes:
         mixing_op: the op for whose sake micro-batches are averaged rather than summed exactly.
-        without_rule: the ops that run on whole operands for want of a rule.
+        without_rule: the ops that run on full operands for want of a rule.
         captures: what the step was compiled from. The first is of the whole batch.
+        context: what its passes were given, and its kernel passes will be.
         history: the first segment's IR after each pass, if the request was to record it.
     """
 
@@ -84,6 +84,7 @@ class Compiled:
     warnings: list[str] = field(default_factory=list)
     captures: list[Capture] = field(default_factory=list)
     history: History = field(default_factory=History)
+    context: Context | None = None
 
 
 @collector_paused()
@@ -95,16 +96,17 @@ def compile_step(request: Request) -> Compiled:
     if request.task == "train":
         compiled.decisions[_HAS_TRAINED] = True
     strategy = _with_requested_sections(request.strategy, whole, compiled.warnings)
-    context = Context(strategy, rules_of(strategy), request.device, compiled.notes, compiled.decisions)
+    rules = RuleTable.of(records_of(strategy))
+    context = compiled.context = Context(strategy, rules, request.device, compiled.notes, compiled.decisions)
     history = compiled.history = History(request.record_passes)
-    history.note("capture", whole.program)
     passes = Passes(context, history)
     compiled.passes = passes.names
-    build = _micro_batch_builder(request, whole, context, compiled)
-    pieces = (chunk(request.batch.size, strategy.accumulate_steps, i) for i in range(strategy.accumulate_steps))
+    _prepare(request, whole, passes)
+    build = _micro_batch_builder(request, whole, passes, compiled)
+    cuts = (chunk(request.batch.size, strategy.accumulate_steps, i) for i in range(strategy.accumulate_steps))
     # What a later segment must do as the first did: where states are stored and how sums lie.
     layouts: dict[str, DistAttr] = {}
-    for samples, run in groupby(stop - start for start, stop in pieces if stop > start):
+    for samples, run in groupby(stop - start for start, stop in cuts if stop > start):
         program = build(samples)
         program.micro_batches, program.needs_whole_update = len(list(run)), request.needs_whole_update
         _lay_out_inputs(program, request.batch)
@@ -137,35 +139,40 @@ class Draft:
 
 def draft_step(request: Request, without: Collection[str]) -> Draft:
     """Capture a step, and run the forward passes of all plugins but those named."""
-    captured = request.capturer.capture(request.batch, request.task, request.trainable)
+    captured = _capture(request, request.batch)
     program, addresses = captured.program, captured.program.addresses()
-    _annotated(request, captured)
     strategy = _with_requested_sections(request.strategy, captured, [])
-    rules = rules_of(strategy)
+    rules = RuleTable.of(records_of(strategy))
+    off = {name: {"enable": False} for name, plugin in strategy.registry.section_owners.items() if plugin in without}
+    passes = Passes(Context(strategy.merged(off), rules, request.device))
+    _prepare(request, captured, passes)
     mixing_op = SampleFlow(program, rules, request.batch.size, request.batch.per_sample).mixing_op()
     as_one_micro_batch(program)
     program.needs_whole_update = request.needs_whole_update
     _lay_out_inputs(program, request.batch)
-    off = {name: {"enable": False} for name, plugin in strategy.registry.section_owners.items() if plugin in without}
-    Passes(Context(strategy.merged(off), rules, request.device)).run_pre(program, "forward")
+    passes.run_pre(program, "forward")
     is_annotated = bool(captured.reads_mesh or captured.layouts or strategy.annotate)
     return Draft(program, strategy, rules, addresses, mixing_op, is_annotated)
 
 
 def _capture(request: Request, batch: Batch) -> Captured:
-    return _annotated(request, request.capturer.capture(batch, request.task, request.trainable))
+    return request.capturer.capture(batch, request.task, request.trainable, records_of(request.strategy))
 
 
-def _annotated(request: Request, captured: Captured) -> Captured:
+def _prepare(request: Request, captured: Captured, passes: Passes) -> None:
+    """Apply the annotations and the capture passes."""
+    program, strategy = captured.program, passes.context.strategy
+    program.use_records(records_of(strategy))
+    program.data_axes = data_axes_of(strategy)
     aliases = {name: entry.aliases for name, entry in request.capturer.subject.tensors.items()}
     strict = request.task == "train" and _HAS_TRAINED not in request.decisions
     apply_annotations(captured, request.strategy.annotate, aliases, strict)
-    program = captured.program
     if request.strategy.rng == "exact":
         make_draws_exact(program)
+    passes.history.note("capture", program)
+    passes.run_pre(program, "capture")
     program.states = {name: state for name, state in program.states.items() if state.value.users}
     check_meshes(program)
-    return captured
 
 
 def _with_requested_sections(strategy: Strategy, captured: Captured, warnings: list[str]) -> Strategy:
@@ -179,14 +186,14 @@ def _with_requested_sections(strategy: Strategy, captured: Captured, warnings: l
 
 
 def _micro_batch_builder(
-    request: Request, whole: Captured, context: Context, compiled: Compiled
+    request: Request, whole: Captured, passes: Passes, compiled: Compiled
 ) -> Callable[[int], Program]:
     """A function from the size of a micro-batch to its forward program."""
     batch = request.batch
     if min(request.strategy.accumulate_steps, batch.size) == 1:
         as_one_micro_batch(whole.program)
         return lambda _samples: whole.program
-    flow = SampleFlow(whole.program, context.rules, batch.size, batch.per_sample)
+    flow = SampleFlow(whole.program, passes.context.rules, batch.size, batch.per_sample)
     compiled.mixing_op = flow.mixing_op()
     if compiled.mixing_op is None:
         return ExactSplit(flow).build
@@ -202,6 +209,8 @@ def _micro_batch_builder(
             captured = _capture(request, batch.resized(samples))
         except CaptureError as error:
             raise uncuttable(batch, samples, request.strategy.accumulate_steps, error) from error
+        with passes.history.paused():
+            _prepare(request, captured, passes)
         refuse_references_across_samples(whole.program, captured.program, request.strategy.accumulate_steps)
         compiled.captures.append(captured.source)
         as_averaged(captured.program, samples, batch.size, whole.program.outputs)
@@ -214,7 +223,9 @@ def _lay_out_inputs(program: Program, batch: Batch) -> None:
     program.inputs = [entry for entry in program.inputs if entry.value.users]
     for entry in program.inputs:
         split = entry.position is None or batch.per_sample[entry.position]
-        entry.value.dist = DistAttr(program.mesh, {BATCH_AXIS: Shard(0)} if split else {})
+        entry.value.dist = DistAttr(
+            program.mesh, dict.fromkeys(program.data_axes, Shard(0)) if split else {}, program.data_axes
+        )
 
 
 def _rewrite_forward(program: Program, passes: Passes, layouts: dict[str, DistAttr]) -> None:
@@ -250,7 +261,7 @@ def _check_axes_are_used(program: Program) -> None:
     mesh = program.mesh
     layouts = {dist for op in program.ops for dist in (*op.layout.operands, *op.layout.results)}
     layouts |= {state.value.layout for state in program.states.values()}
-    used = {BATCH_AXIS} | {axis for dist in layouts for axis in (*dist.order, *dist.partial_axes)}
+    used = {*program.data_axes} | {axis for dist in layouts for axis in (*dist.order, *dist.partial_axes)}
     for other in {dist.mesh for dist in layouts} - {mesh}:
         used.update(mesh.narrowed_axes(other) or mesh.dim_names)
     for axis in mesh.dim_names:

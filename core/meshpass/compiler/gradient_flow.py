@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from meshpass.ir import Program, Role, Value
-from meshpass.kernels import differentiable_results
+from meshpass.ops import differentiable_results
 
 
 def micro_loss(program: Program) -> Value:

@@ -11,7 +11,7 @@ import torch
 from meshpass.compiler.complete import complete
 from meshpass.ir import Builder, Op, OpDist, Program, Value
 from meshpass.layout import Shape, Shard, equivalent
-from meshpass.rules import Choice, Rule, RuleTable
+from meshpass.ops import Choice, Rule, RuleTable
 
 _HEADS = 1
 _LARGEST_FLASH_HEAD = 256

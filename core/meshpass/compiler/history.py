@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from meshpass.compiler.partition import RankClass
@@ -25,6 +26,15 @@ class History:
     def __init__(self, is_on: bool = False) -> None:
         self.is_on = is_on
         self.snapshots: list[Snapshot] = []
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside, nothing is noted."""
+        was_on, self.is_on = self.is_on, False
+        try:
+            yield
+        finally:
+            self.is_on = was_on
 
     def note(self, name: str, result: Program | Sequence[RankClass], plugin: str | None = None) -> None:
         """Keep the text of the global program, or of the first classes of ranks."""

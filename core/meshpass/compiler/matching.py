@@ -13,7 +13,7 @@ from typing import Any
 
 from meshpass.errors import CompileError
 
-Communicator = tuple[int, ...] | None
+Channel = tuple[int, ...] | None
 """The sorted ranks of a collective; all sends and receives share the communicator None."""
 
 
@@ -38,7 +38,7 @@ class Part:
 class Started:
     """A collective, or a batch of sends and receives, that a rank has started."""
 
-    communicator: Communicator
+    communicator: Channel
     parts: list[Part] = field(default_factory=list)
 
     @property
@@ -52,7 +52,7 @@ class Matcher:
 
     def __init__(self, on_match: Callable[[Sequence[Part]], None] | None = None) -> None:
         self._on_match = on_match
-        self._queues: dict[tuple[int, Communicator], deque[Started]] = defaultdict(deque)
+        self._queues: dict[tuple[int, Channel], deque[Started]] = defaultdict(deque)
 
     def start(self, rank: int, started: Started) -> set[int]:
         """Queue an operation, complete all that can be, and return the ranks for which something did."""
@@ -70,11 +70,11 @@ class Matcher:
                         to_try.append(part.rank)
         return woken
 
-    def _head(self, rank: int, communicator: Communicator) -> list[Part]:
+    def _head(self, rank: int, communicator: Channel) -> list[Part]:
         queue = self._queues[rank, communicator]
         return [part for part in queue[0].parts if not part.matched] if queue else []
 
-    def _meetings(self, rank: int, communicator: Communicator) -> Iterable[list[Part]]:
+    def _meetings(self, rank: int, communicator: Channel) -> Iterable[list[Part]]:
         if communicator is not None:
             if all(self._queues[member, communicator] for member in reversed(communicator)):
                 yield [self._head(member, communicator)[0] for member in communicator]

@@ -11,12 +11,12 @@ from meshpass.compiler.sample_flow import SampleFlow, adds_number
 from meshpass.errors import CompileError
 from meshpass.ir import Builder, Cloner, Input, Op, Phase, Program, Value
 from meshpass.layout import Partial, Placement, Replicate, Shape, Shard
-from meshpass.rules import Choice, PassPartial
+from meshpass.ops import Choice, PassPartial
 
 aten = torch.ops.aten
 
 Form = Shard | Partial | Phase
-"""A value as one micro-batch's piece, as one micro-batch's term of it, or whole in some phase."""
+"""A value as one micro-batch's shard, as one micro-batch's term of it, or whole in some phase."""
 
 
 def as_one_micro_batch(program: Program) -> None:
@@ -77,7 +77,7 @@ def _report(output: Op, builder: Builder, term: Value) -> None:
 
 
 class _Rows:
-    """Moves between a whole value and one micro-batch's piece, by the numbers of its samples."""
+    """Moves between a full value and one micro-batch's shard, by the numbers of its samples."""
 
     def __init__(self, program: Program, size: int, total: int) -> None:
         self._size, self._total = size, total
@@ -93,11 +93,11 @@ class _Rows:
 
     def select(self, builder: Builder, whole: Value, shard: Shard) -> Value:
         factored = builder.reshape(whole, self._factored(whole.shape, shard, self._total))
-        piece = builder.call(aten.index_select.default, factored, shard.dim + 1, self._numbers)
-        return builder.reshape(piece, self.piece_shape(whole.shape, shard))
+        local = builder.call(aten.index_select.default, factored, shard.dim + 1, self._numbers)
+        return builder.reshape(local, self.piece_shape(whole.shape, shard))
 
     def spread(self, builder: Builder, piece: Value, shard: Shard, shape: Shape) -> Value:
-        """The piece in its place among zeros, so that the pieces add up to the whole."""
+        """The shard in its place among zeros, so that the shards add up to the whole."""
         zeros = builder.full(self._factored(shape, shard, self._total), 0, piece.tensor_dtype)
         factored = builder.reshape(piece, self._factored(shape, shard, self._size))
         return builder.reshape(
@@ -118,10 +118,10 @@ class ExactSplit:
         self._source: dict[tuple[Value, Form], Form] = {}
         self._copies: dict[Op, dict[tuple[Choice, Phase], None]] = defaultdict(dict)
         for op in reversed(flow.program.ops):
-            if not op.results:
-                self._copies[op][None, Phase.AFTER] = None
             for value in op.results:
                 self._plan(value, op)
+            if not op.results or (op.record.has_effect and not self._copies[op]):
+                self._copies[op][None, Phase.AFTER] = None
             for choice, phase in self._copies[op]:
                 for value, form in zip(op.operands, self._forms(op, choice, phase)[0], strict=True):
                     self._wanted[value][form] = None

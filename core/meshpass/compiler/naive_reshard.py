@@ -56,12 +56,12 @@ def _send_whole(builder: RankBuilder, value: Value, src: ProcessMesh, dst: Proce
     everything = held_box(value.shape, whole, dst.ranks[0])
     receivers = [rank for rank in dst.ranks if rank not in src]
     if receivers and builder.rank == sender:
-        piece = builder.take(value, everything)
+        shard = builder.take(value, everything)
         for receiver in receivers:
-            builder.send(piece, alone(receiver))
+            builder.send(shard, alone(receiver))
     if not builder.holds(dst):
         return value
     if builder.holds(src):
         return builder.alias(value, whole)
-    piece = builder.recv(value, DistAttr(alone(builder.rank)), alone(sender))
-    return builder.assemble(value, whole, [(piece, everything)])
+    shard = builder.recv(value, DistAttr(alone(builder.rank)), alone(sender))
+    return builder.assemble(value, whole, [(shard, everything)])

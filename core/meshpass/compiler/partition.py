@@ -58,6 +58,8 @@ class Resharder:
             return builder.alias(value, dst) if receives else None
         if not receives and not builder.holds(src.mesh):
             return None
+        if src.per_rank_axes or dst.per_rank_axes:
+            return _move_inside_region(builder, value, dst)
         plugin, function = self._choose(value, dst)
         with blame(plugin, f"moving {value} from {src} to {dst} with {function.name!r}"):
             last = builder.program.last_op
@@ -70,6 +72,28 @@ class Resharder:
             if result is None or not receives or not equivalent(value.shape, result.layout, dst):
                 raise CompileError(f"it returned {result and result.dist} on rank {builder.program.rank}.")
         return builder.alias(result, dst)
+
+
+def _move_inside_region(builder: RankBuilder, value: Value, dst: DistAttr) -> Value | None:
+    """No reshard function may take another rank's tensor for this one's, so the region's axes are hidden from it."""
+    src = value.layout
+    is_alike = (src.mesh.shape, src.mesh.dim_names) == (dst.mesh.shape, dst.mesh.dim_names)
+    if src.per_rank_axes != dst.per_rank_axes or not is_alike:
+        raise CompileError(
+            f"{value} {builder.origin} lies as {src}, inside a per-rank region, and is needed as {dst}.\n"
+            "  Return it from the region, with a spec that says how the ranks' tensors combine."
+        )
+    if src.mesh != dst.mesh:
+        if builder.holds(src.mesh):
+            builder.send(value, dst.mesh)
+        if not builder.holds(dst.mesh):
+            return None
+        value = builder.recv(value, src.on(dst.mesh), src.mesh)
+    start, stop = (
+        DistAttr(dst.mesh, {a: p for a, p in d.items() if a not in src.per_rank_axes}, d.order) for d in (src, dst)
+    )
+    moved = value if start == stop else NaiveReshard().reshard(builder, start, stop, builder.alias(value, start))
+    return moved and builder.alias(moved, dst)
 
 
 def partition(program: Program, resharder: Resharder) -> list[RankClass]:

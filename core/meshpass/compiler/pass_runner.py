@@ -11,7 +11,7 @@ from meshpass.compiler.history import History
 from meshpass.compiler.partition import RankClass, Resharder, partition, program_of
 from meshpass.compiler.reshards import insert_reshards
 from meshpass.errors import CompileError, PluginError
-from meshpass.hooks import Context, PostPass, PrePass, order_passes
+from meshpass.hooks import Context, Pass, PostPass, PrePass, Strategy, order_passes
 from meshpass.hooks.registry import blame
 from meshpass.ir import Program, RankProgram, verify
 from meshpass.layout import DistAttr
@@ -28,20 +28,23 @@ def settle(program: Program, context: Context) -> None:
     program.sort_by_phase()
 
 
+def offered_passes(strategy: Strategy) -> list[tuple[str, Pass]]:
+    """The pre and post passes that are on, each with its plugin's name."""
+    offered: list[tuple[str, Pass]] = []
+    for hook, kind in (("meshpass_pre_passes", PrePass), ("meshpass_post_passes", PostPass)):
+        for plugin, one in strategy.collect(hook):
+            if not isinstance(one, kind):
+                raise PluginError(f"The plugin {plugin!r} returns {one!r} from {hook}, not a {kind.__name__} object.")
+            offered.append((plugin, one))
+    return offered
+
+
 class Passes:
     """The passes and reshard functions that a strategy turns on, in order."""
 
     def __init__(self, context: Context, history: History | None = None) -> None:
         self.context, self.history = context, history or History()
-        offered = []
-        for hook, kind in (("meshpass_pre_passes", PrePass), ("meshpass_post_passes", PostPass)):
-            for plugin, one in context.strategy.collect(hook):
-                if not isinstance(one, kind):
-                    raise PluginError(
-                        f"The plugin {plugin!r} returns {one!r} from {hook}, not a {kind.__name__} object."
-                    )
-                offered.append((plugin, one))
-        self._experiment, ordered = current_experiment(), order_passes(offered)
+        self._experiment, ordered = current_experiment(), order_passes(offered_passes(context.strategy))
         self._experiment.offered = [(plugin, one.name) for plugin, one in ordered]
         self._ordered = ordered[: self._experiment.passes]
         self.are_all = len(self._ordered) == len(ordered)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from meshpass.errors import CompileError
 from meshpass.ir import Builder, Op, Phase, Program, Value
+from meshpass.ir.signature import mutated_by
 from meshpass.layout import DistAttr, equivalent
 
 
@@ -13,6 +15,12 @@ def insert_reshards(program: Program) -> None:
         operands = list(op.operands)
         for position, (value, needed) in enumerate(zip(op.operands, op.layout.operands, strict=True)):
             if not equivalent(value.shape, value.layout, needed):
+                if value in mutated_by(op):
+                    raise CompileError(
+                        f"{op} changes {value} in place, but needs it as {needed}, which would be a copy.\n"
+                        f"  Give it a rule that takes it as {value.dist}.",
+                        op,
+                    )
                 copy = moved.get((value, needed))
                 if copy is None or not _usable(program, copy, op):
                     copy = moved[value, needed] = _builder_for(program, value, op).reshard(value, needed)

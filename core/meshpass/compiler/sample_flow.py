@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from meshpass.ir import Op, Program, Value
 from meshpass.layout import Partial, Placement, Replicate, Shard
-from meshpass.rules import Choice, PassPartial, Rule, RuleTable, Split
+from meshpass.ops import Choice, PassPartial, Rule, RuleTable, Split
 
 
 class SampleFlow:
@@ -83,4 +83,4 @@ class SampleFlow:
 
 def adds_number(op: Op) -> bool:
     """Whether `op` adds a Python number, of which each micro-batch can add its share."""
-    return op.kind in ("aten.add", "aten.sub", "aten.rsub") and len(op.operands) == 1 and op.result.is_differentiable
+    return op.record.adds and len(op.operands) == 1 and op.result.is_differentiable

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def append_update(program: Program, gradients: Mapping[str, Value], max_grad_norm: float | None) -> None:
-    """Append `grad_norm` and `update`, which stay whole ops so that step passes can change what they take."""
+    """Append `grad_norm` and `update`, which stay single ops so that step passes can change what they take."""
     builder, everywhere = Builder(program, Role.OPTIMIZE, Phase.AFTER), DistAttr(program.mesh)
     targets = {name: program.states[name] for name in gradients}
     if program.needs_whole_update:
@@ -28,7 +28,8 @@ def append_update(program: Program, gradients: Mapping[str, Value], max_grad_nor
     norm = builder.create("grad_norm", [((), dtype, everywhere)], gradients=values).result
     builder.output(norm, "grad_norm")
     scale = None
-    if max_grad_norm is not None:
+    if max_grad_norm is not None and norm.producer is not None:
+        norm.producer.tags["norm.clips"] = True
         # As torch.nn.utils.clip_grad_norm_ has it.
         inverse = builder.call(aten.reciprocal.default, builder.call(aten.add.Tensor, norm, 1e-6))
         scale = builder.call(aten.clamp.default, builder.call(aten.mul.Tensor, inverse, max_grad_norm), None, 1.0)
@@ -57,8 +58,8 @@ def expand_grad_norm(program: Program) -> None:
             for d, v in groups.items()
         ]
         axes = {axis for term in sums for axis in term.layout.partial_axes}
-        if any(user.kind == "aten.add" for user in op.result.users):
-            # It clips. Replicas on other processors would round their sums differently, and so drift apart.
+        if op.tags.get("norm.clips"):
+            # Replicas on other processors would round their sums differently, and so drift apart.
             axes |= {axis for axis in program.mesh.dim_names if program.mesh.size(axis) > 1}
         common = DistAttr(program.mesh, dict.fromkeys(axes, Partial()))
         total, *others = [builder.reshard(term, common) for term in sums]

@@ -157,19 +157,22 @@ class Cluster(Options):
 
         `nbytes` is a rank's tensor on the larger side: the result of an all-gather, the operand of a reduce-scatter.
         """
-        count = len(ranks)
+        count, kind = len(ranks), "all_to_all" if kind == "exchange" else kind
         if count < 2:
             return 0.0
         bandwidth, latency = self.node_bandwidth, self.node_latency
         if self.crosses_nodes(ranks):
             neighbours = min(Counter(rank // self.devices_per_node for rank in ranks).values())
-            # A ring leaves a node through the adapters of all its members there. Pieces of an all-to-all go direct.
-            gain = (count - 1) / (count - neighbours) if kind == "all_to_all" else neighbours
+            # A ring leaves a node through the adapters of all its members there. Shards of an all-to-all go direct.
+            gain = (count - 1) / (count - neighbours) if kind == "all_to_all" else 1 if kind == "shift" else neighbours
             bandwidth = min(bandwidth if neighbours > 1 else math.inf, self.network_bandwidth * gain)
             latency = self.network_latency
-        share = 1.0 if kind in ("send", "recv", "broadcast") else (count - 1) / count
+        share = 1.0 if kind in ("send", "recv", "broadcast", "shift") else (count - 1) / count
         rounds = 2 if kind == "all_reduce" else 1
-        return rounds * (latency * math.ceil(math.log2(count)) + nbytes * share / (bandwidth * self.efficiency))
+        return rounds * (
+            latency * (1 if kind == "shift" else math.ceil(math.log2(count)))
+            + nbytes * share / (bandwidth * self.efficiency)
+        )
 
 
 ClusterLike = Cluster | Mapping[str, Any] | str | os.PathLike[str]

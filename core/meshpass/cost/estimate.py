@@ -65,7 +65,7 @@ def estimate(compiled: Compiled, cluster: Cluster, optimizer: torch.optim.Optimi
     classes: dict[tuple[RankProgram, ...], list[int]] = defaultdict(list)
     for rank in sorted(programs[0]):
         classes[tuple(by_rank[rank] for by_rank in programs)].append(rank)
-    steps = [unroll(segments, cluster.device) for segments in classes]
+    steps = [unroll(segments, cluster.device, compiled.context) for segments in classes]
     class_of = {rank: index for index, ranks in enumerate(classes.values()) for rank in ranks}
     estimates = []
     for ranks, step, timeline in zip(classes.values(), steps, play(steps, class_of, update, cluster), strict=True):

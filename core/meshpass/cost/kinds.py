@@ -12,7 +12,7 @@ KINDS = ("parameters", "gradients", "optimizer", "activations", "communication")
 
 
 def local_bytes(value: Value, rank: int) -> int:
-    """The size of the piece that `rank` holds."""
+    """The size of the shard that `rank` holds."""
     return math.prod(value.local_shape(rank)) * value.dtype.itemsize if value.dtype else 0
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from meshpass.codegen.calls import ACCUMULATIONS, Call, Intrinsic, Var
 from meshpass.cost.cluster import Cluster
 from meshpass.cost.kernels import tensor_bytes
 from meshpass.cost.kinds import KINDS, Kinds, local_bytes, state_bytes
@@ -20,7 +21,6 @@ from meshpass.cost.optimizer import OptimizerCost
 from meshpass.cost.transfers import staging
 from meshpass.cost.unrolled import Positions, Unrolled
 from meshpass.ir import Op, Phase
-from meshpass.runtime.calls import Call, Var
 
 
 @dataclass(eq=False)
@@ -103,14 +103,14 @@ class _Blocks:
                 self._set_up(call)
             elif call in segment.starts:
                 self._start(call, call.op, segment.starts[call][0])
-            elif call.function == ".wait":
+            elif call.function == Intrinsic.WAIT:
                 arrived = zip(call.made, self._arriving[call.args[0].call], strict=False)
                 self._held.update(arrived)
-            elif call.function == "rt.total":
+            elif call.function == Intrinsic.TOTAL:
                 self._held[call.made[0]] = [self.sums[key]] if (key := call.args[0]) in self.sums else []
-            elif isinstance(call.function, str) and call.function.startswith("rt.accumulate"):
+            elif call.function in ACCUMULATIONS:
                 self._accumulate(call, read)
-            elif call.function == "rt.update":
+            elif call.function == Intrinsic.UPDATE:
                 self._new("optimizer", optimizer.scratch_bytes(call.op, self._rank, cluster), call)
             else:
                 self._compute(call, call.op, read)
@@ -120,10 +120,10 @@ class _Blocks:
         return block
 
     def _set_up(self, call: Call) -> None:
-        if call.function not in ("rt.state", "rt.updated"):
+        if call.function not in (Intrinsic.STATE, Intrinsic.UPDATED):
             shared = {var.memory for var in call.read}
             nbytes = sum(tensor_bytes(var.tensor) for var in call.made if var.meta and var.memory not in shared)
-            self.lasting.append(("gradients" if call.function == "rt.bucket" else "activations", nbytes))
+            self.lasting.append(("gradients" if call.function == Intrinsic.BUCKET else "activations", nbytes))
 
     def _compute(self, call: Call, op: Op, read: list[Var]) -> None:
         by_memory = {} if _copies(call) else {var.memory: self._held.get(var, []) for var in read}
@@ -137,7 +137,7 @@ class _Blocks:
                 self._held[var] = [block for blocks in by_memory.values() for block in blocks]
 
     def _accumulate(self, call: Call, read: list[Var]) -> None:
-        if not any(var.call and var.call.function == "rt.bucket" for var in read):
+        if not any(var.call and var.call.function == Intrinsic.BUCKET for var in read):
             op = self._accumulations[call.args[0]]
             self.sums[op["key"]] = _Block(self._kinds.of(op, 0), local_bytes(op.result, self._rank), call)
 
@@ -164,6 +164,6 @@ class _Blocks:
 
 def _copies(call: Call) -> bool:
     """Whether a call that may give a view makes a tensor of its own here."""
-    if call.function == ".slice":
+    if call.function == Intrinsic.SLICE:
         return bool(call.args[2].lead > 1 or not call.args[1].tensor.is_contiguous)
-    return call.function == ".to_partial" and call.args[2] is not None
+    return call.function == Intrinsic.TO_PARTIAL and call.args[2] is not None

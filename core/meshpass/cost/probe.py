@@ -9,10 +9,16 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pkgutil import resolve_name
 
 import torch
 
-from meshpass.runtime import World, current_world, launch, products
+from meshpass.codegen.calls import Call, Var
+from meshpass.codegen.kernel_passes import run_kernel_passes
+from meshpass.distributed import Communicator, current_world, launch
+from meshpass.hooks import Context, Strategy
+from meshpass.hooks.registry import available_plugins, sound_registry
+from meshpass.ops import Meta, RuleTable
 
 _ETHERNET = 12.5e9
 """One host cannot measure its links to others, so they are taken to be no faster than 100 Gb/s."""
@@ -35,10 +41,20 @@ def _seconds(work: Callable[[], object], repeats: int, device: torch.device) -> 
     return statistics.median(times[1:])
 
 
+def _product_kernel(square: torch.Tensor) -> Callable[..., object]:
+    """What a step would multiply two such matrices with, after the plugins' kernel passes."""
+    left, right, result = (Var(Meta.dense(tuple(square.shape), square.dtype)) for _ in range(3))
+    # By name, since this function is pickled for the ranks, and `torch.ops` cannot be.
+    call = Call(resolve_name("torch:ops.aten.mm.default"), [left, right], {}, result, None)
+    strategy = Strategy({"plugins": list(sound_registry(available_plugins())[1])})
+    run_kernel_passes([call], square.device, Context(strategy, RuleTable({}), square.device), "final")
+    return call.kernel or torch.mm
+
+
 def _matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
     def rate(side: int, repeats: int) -> float:
         left, right = torch.randn(2, side, side, device=device).to(dtype)
-        multiply = products.product if products.pays(left.shape, right.shape, dtype, device) else torch.mm
+        multiply = _product_kernel(left)
         # As in a step: of three products, the one for the weight's gradient has its left side transposed.
         sides = (left, left, left.t())
         return 6 * side**3 / _seconds(lambda: [multiply(one, right) for one in sides], repeats, device)
@@ -59,7 +75,7 @@ def _call_overhead(device: torch.device) -> float:
     return _seconds(layers, 30, device) / (20 * 8)
 
 
-def _links(world: World) -> dict[str, float]:
+def _links(world: Communicator) -> dict[str, float]:
     def reduction(numel: int, repeats: int) -> float:
         tensor = torch.ones(numel, device=world.device)
         return _seconds(lambda: world.all_reduce((0, 1), tensor, "max").wait(), repeats, world.device)

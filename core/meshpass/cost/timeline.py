@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from meshpass.codegen.calls import Intrinsic
 from meshpass.cost.cluster import Cluster
 from meshpass.cost.kernels import call_seconds
 from meshpass.cost.kinds import local_bytes
@@ -149,9 +150,9 @@ class _Player:
                 fresh = 0 if op.kind == "all_reduce" else sum(local_bytes(value, rank) for value in op.results)
                 stretch.device += cluster.allocation_seconds(staged.nbytes + fresh)
                 stretch.starts = self._traffic(op, rank)
-            elif call.function in (".wait", "rt.wait_after_job"):
-                stretch.awaits, stretch.after_job = call.args[0].call.op, call.function != ".wait"
-            elif call.function == "rt.update":
+            elif call.function in (Intrinsic.WAIT, Intrinsic.WAIT_AFTER_JOB):
+                stretch.awaits, stretch.after_job = call.args[0].call.op, call.function != Intrinsic.WAIT
+            elif call.function == Intrinsic.UPDATE:
                 host, device = self._optimizer.seconds(op, rank, cluster)
                 stretch.host, stretch.device = stretch.host + host, stretch.device + device
             else:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from meshpass.codegen.lower import is_summed_wide
 from meshpass.cost.cluster import Cluster
 from meshpass.cost.kinds import local_bytes
 from meshpass.ir import COLLECTIVES, Op, Phase, Value
 from meshpass.layout import Shard
-from meshpass.runtime.lower import is_summed_wide
 
 _PACKS_BELOW = {"cpu": 2**19, "cuda": 2**23}
 
@@ -38,6 +38,8 @@ def members(op: Op, rank: int) -> tuple[int, ...]:
 
 def moved_bytes(op: Op, rank: int) -> int:
     """The size of a rank's tensors on the larger side."""
+    if op.kind == "exchange":  # Its counts depend on data. They are taken to be even, and padding does not travel.
+        return min(local_bytes(value, rank) for value in (op.operands[0], op.result))
     return max(sum(local_bytes(value, rank) for value in side) for side in (op.operands, op.results))
 
 
@@ -50,7 +52,7 @@ def transfer_seconds(op: Op, rank: int, cluster: Cluster) -> float:
 
 
 def staging(op: Op, rank: int, cluster: Cluster) -> Staging:
-    """Small tensors are packed together, and one whose pieces are not its consecutive rows is rearranged."""
+    """Small tensors are packed together, and one whose shards are not its consecutive rows is rearranged."""
     direct = [False] * len(op.results)
     if is_summed_wide(op):
         return Staging(2 * moved_bytes(op, rank), direct)
@@ -61,12 +63,12 @@ def staging(op: Op, rank: int, cluster: Cluster) -> Staging:
     if op.kind not in ("all_gather", "reduce_scatter"):
         return Staging(0, direct)
     gathers = op.kind == "all_gather"
-    wholes, pieces = (op.results, op.operands) if gathers else (op.operands, op.results)
+    wholes, shards = (op.results, op.operands) if gathers else (op.operands, op.results)
     sizes = [local_bytes(value, rank) for value in wholes]
     small = [size < _PACKS_BELOW[cluster.device] for size in sizes]
     copied = [
-        (packed and sum(small) > 1) or not _is_rows(whole, piece, op["axes"][0], rank)
-        for packed, whole, piece in zip(small, wholes, pieces, strict=True)
+        (packed and sum(small) > 1) or not _is_rows(whole, shard, op["axes"][0], rank)
+        for packed, whole, shard in zip(small, wholes, shards, strict=True)
     ]
     nbytes = sum(size for size, copy in zip(sizes, copied, strict=True) if copy)
     return Staging(nbytes, copied if gathers else direct, any(small) + small.count(False))

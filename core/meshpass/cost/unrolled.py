@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from meshpass.codegen.calls import Call, Intrinsic, JobOrder
+from meshpass.codegen.emit import final_calls
+from meshpass.hooks import Context
 from meshpass.ir import Exchange, Job, Op, Phase, RankProgram
-from meshpass.runtime.calls import Call, JobOrder
-from meshpass.runtime.emit import final_calls
 
 Positions = NDArray[np.int64]
 
@@ -36,11 +37,13 @@ class Unrolled:
         starts: for the call that starts each communication, the calls that wait for it.
     """
 
-    def __init__(self, program: RankProgram, single: bool, ends_step: bool, start: int, device: str) -> None:
+    def __init__(
+        self, program: RankProgram, single: bool, ends_step: bool, start: int, device: str, context: Context | None
+    ) -> None:
         self.program, self.ends_step, self.start = program, ends_step, start
         with _as_traced_on(device, program):
             self.calls, self.inputs = final_calls(
-                program, JobOrder(program, single), torch.device(device), traced_on=torch.device("cpu")
+                program, JobOrder(program, single), torch.device(device), context, traced_on=torch.device("cpu")
             )
         self.jobs: dict[str, list[Call]] = defaultdict(list)
         self._index: dict[Call, int] = {}
@@ -49,7 +52,7 @@ class Unrolled:
             if call.op is not None:
                 self._index[call] = len(self.jobs[call.op.job])
                 self.jobs[call.op.job].append(call)
-            if call.function in (".wait", "rt.wait_after_job"):
+            if call.function in (Intrinsic.WAIT, Intrinsic.WAIT_AFTER_JOB):
                 self.starts[call.args[0].call].append(call)
         self.entries: list[list[Run]] = []
         last = {job.name: job for job in program.jobs}
@@ -74,13 +77,13 @@ class Unrolled:
         return starts.get(call.op.job, np.zeros(0, np.int64)) + self._index[call]
 
 
-def unroll(programs: Sequence[RankProgram], device: str) -> list[Unrolled]:
+def unroll(programs: Sequence[RankProgram], device: str, context: Context | None = None) -> list[Unrolled]:
     """The segments of a step, one after another."""
     single = sum(program.micro_batches for program in programs) == 1
     segments: list[Unrolled] = []
     for program in programs:
         segments.append(
-            Unrolled(program, single, program is programs[-1], segments[-1].stop if segments else 0, device)
+            Unrolled(program, single, program is programs[-1], segments[-1].stop if segments else 0, device, context)
         )
     return segments
 

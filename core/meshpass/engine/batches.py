@@ -9,13 +9,13 @@ from functools import lru_cache
 import torch
 
 from meshpass.capture import Batch
-from meshpass.engine.agreement import digest, require_same, together
+from meshpass.distributed import Communicator
+from meshpass.distributed.collectives import as_bytes
+from meshpass.distributed.consistency import all_or_none, digest, require_same
 from meshpass.engine.data import Batches
 from meshpass.errors import BatchError
 from meshpass.hooks import BATCH_AXIS
 from meshpass.layout import ProcessMesh, chunk
-from meshpass.runtime import World
-from meshpass.runtime.collectives import as_bytes
 
 _GLANCED_ELEMENTS = 8192
 _PER_RANK_REMEDY = "Pass every rank the same global batch, or pass each its own share with step(batch, local=True)."
@@ -25,7 +25,7 @@ def _one_rank_a_share(mesh: ProcessMesh) -> tuple[int, ...]:
     return mesh.group(mesh.ranks[0], [BATCH_AXIS])
 
 
-def compare_batches(world: World, mesh: ProcessMesh, batch: Batch, local: bool) -> tuple[Batch, bool]:
+def compare_batches(world: Communicator, mesh: ProcessMesh, batch: Batch, local: bool) -> tuple[Batch, bool]:
     """Refuse batches of different forms. Returns the global batch's shapes, and whether shares lie as cut."""
     form = digest((batch.resized(1) if local else batch).signature())
     forms, descriptions, sizes = zip(*world.gather_objects((form, batch.describe(), batch.size)), strict=True)
@@ -85,7 +85,7 @@ def refuse_other_glances(glances: Sequence[int], leaders: Sequence[int]) -> None
             )
 
 
-def check_contents(world: World, mesh: ProcessMesh, batch: Batch, local: bool) -> None:
+def check_contents(world: Communicator, mesh: ProcessMesh, batch: Batch, local: bool) -> None:
     """Refuse per-rank data passed as a global batch, which would lose samples in silence."""
     if world.size == 1:
         return
@@ -107,12 +107,12 @@ def _require_same_within_shares(mesh: ProcessMesh, items: list[int]) -> None:
             )
 
 
-def require_same_data(world: World, batches: Batches) -> None:
+def require_same_data(world: Communicator, batches: Batches) -> None:
     """Refuse datasets that differ between ranks, as a split made without a seed does. Collective."""
     if world.size == 1:
         return
     traits, glances = zip(
-        *world.gather_objects(together(world, lambda: (batches.traits(), batches.glance()))), strict=True
+        *world.gather_objects(all_or_none(world, lambda: (batches.traits(), batches.glance()))), strict=True
     )
     remedy = "Give every rank the same data: call torch.manual_seed before random_split or a shuffle of your own."
     counts = [found.get("numbers of samples") for found in traits]
@@ -128,8 +128,8 @@ def require_same_data(world: World, batches: Batches) -> None:
             )
 
 
-def gather_shares(world: World, mesh: ProcessMesh, share: Batch) -> Batch:
-    """The global batch, for when the shares are not the pieces that the program takes."""
+def gather_shares(world: Communicator, mesh: ProcessMesh, share: Batch) -> Batch:
+    """The global batch, for when the shares are not the shards that the program takes."""
     leaders = _one_rank_a_share(mesh)
     # Copies, since pickling a slice would send all of the tensor it was cut from.
     own = [tensor.detach().to("cpu", copy=True) for tensor in share.tensors] if world.rank in leaders else []

@@ -6,7 +6,6 @@ import itertools
 import random
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,28 +23,13 @@ from torch.utils.data import (
 )
 
 from meshpass._torch import tree_flatten, tree_leaves, tree_unflatten
-from meshpass.engine.agreement import digest
+from meshpass.distributed.consistency import digest
 from meshpass.errors import BatchError
 from meshpass.layout import chunk
+from meshpass.state.seeding import seeded
 
 Collate = Callable[[list[Any]], Any]
 _GLANCED_SAMPLES = 8
-
-
-@contextmanager
-def seeded(*key: object) -> Iterator[None]:
-    """Key the host's random numbers, so that augmentation depends on the sample and not on who loads it."""
-    saved = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    seed = digest(*key) % 2**32
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(saved[0])
-        random.setstate(saved[1])
-        np.random.set_state(saved[2])
 
 
 @dataclass(frozen=True)

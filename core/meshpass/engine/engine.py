@@ -9,37 +9,38 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import nn
 
 from meshpass import __version__
-from meshpass.capture import Capturer, Subject, Task
+from meshpass.capture import CapturedModule, Capturer, Task
 from meshpass.capture.placeholders import Placeholder
 from meshpass.cost import Cluster, ClusterLike
-from meshpass.engine import checkpoint, inference
-from meshpass.engine.agreement import digest, meet, require_same, together
+from meshpass.distributed import Communicator, current_world
+from meshpass.distributed.consistency import all_or_none, check_same_call, digest, require_same
+from meshpass.distributed.faults import grace_seconds, reporting_faults
+from meshpass.engine import inference
 from meshpass.engine.batches import require_same_data
 from meshpass.engine.callbacks import Callback, EarlyStopping, FitState
 from meshpass.engine.data import Batches, Collate, Delivery, Loading
 from meshpass.engine.fit import Fit, Position, Schedule
-from meshpass.engine.model_view import ModelView
-from meshpass.engine.optimizer import LocalOptimizer
-from meshpass.engine.optimizer_state import OptimizerStates
-from meshpass.engine.pieces import Pieces
 from meshpass.engine.plan import Plan
-from meshpass.engine.profile import profile_step
+from meshpass.engine.planning import Resolution
 from meshpass.engine.resolution import InForce
 from meshpass.engine.stepper import Stepper
-from meshpass.engine.store import Store
-from meshpass.engine.weights import Weights, first_values
 from meshpass.errors import MeshpassError, MeshpassWarning, RankError, StrategyError
 from meshpass.hooks import BATCH_AXIS, Strategy
+from meshpass.hooks.registry import tool
 from meshpass.hooks.strategy import CoreOptions
-from meshpass.resolving import Resolution
-from meshpass.runtime import World, current_world
-from meshpass.runtime.faults import grace_seconds, reporting_faults
+from meshpass.state import checkpoint
+from meshpass.state.model_view import ModelView
+from meshpass.state.optimizer import LocalOptimizer
+from meshpass.state.optimizer_state import OptimizerStates
+from meshpass.state.shards import Shards
+from meshpass.state.store import Store
+from meshpass.state.weights import Weights, first_values
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,7 +57,7 @@ def _collective(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concate
     return reporting
 
 
-def _join(options: Strategy | CoreOptions) -> World:
+def _join(options: Strategy | CoreOptions) -> Communicator:
     return current_world(options.device, options.timeout - grace_seconds(options.timeout))
 
 
@@ -67,8 +68,16 @@ def _tell_other_ranks(error: MeshpassError) -> NoReturn:
         raise error
 
     world = _join(CoreOptions())
-    meet(world, "Engine")
-    together(world, fail)
+    check_same_call(world, "Engine")
+    all_or_none(world, fail)
+
+
+class EngineParts(NamedTuple):
+    """What chooses and runs an Engine's programs, the tensors that it keeps, and the model's view of those."""
+
+    stepper: Stepper
+    store: Store
+    view: ModelView
 
 
 class Engine:
@@ -83,7 +92,7 @@ class Engine:
         metrics: a torchmetrics metric, or a list or dict of them, for `evaluate`.
         lr_scheduler: stepped after each update.
         weights: safetensors files or a Hugging Face folder to start from. Of a model built on the meta
-            device, each rank reads or initialises only the pieces that it will hold.
+            device, each rank reads or initialises only the shards that it will hold.
 
     Attributes:
         logs: tensors from the last step: `loss`, `grad_norm` before clipping, and whatever is fetched.
@@ -109,12 +118,12 @@ class Engine:
             _tell_other_ranks(error)
         self._world = world = _join(self._strategy)
         with self._reporting_faults():
-            meet(world, "Engine")
-            together(world, lambda: self._take(model, loss, optimizer, metrics))
+            check_same_call(world, "Engine")
+            all_or_none(world, lambda: self._take(model, loss, optimizer, metrics))
             self._require_same_job()
             seed = world.gather_objects(torch.initial_seed())[0] if self._strategy.seed is None else self._strategy.seed
-            sources, pieces = together(world, lambda: first_values(self._subject, weights, seed)), Pieces(world)
-            self._store = Store(self._subject, pieces, OptimizerStates(self._optimizer, pieces), sources)
+            sources, shards = all_or_none(world, lambda: first_values(self._subject, weights, seed)), Shards(world)
+            self._store = Store(self._subject, shards, OptimizerStates(self._optimizer, shards), sources)
         self._view = ModelView(self._store)
         capturer = Capturer(self._subject, self._in_force.mesh, world.device)
         self._stepper = Stepper(self._store, self._view, self._in_force, capturer, seed)
@@ -129,6 +138,11 @@ class Engine:
         if optimizer is not self._given_optimizer:
             raise MeshpassError("An Engine keeps its optimizer.\n  Make a new Engine, or edit its param_groups.")
 
+    @property
+    def parts(self) -> EngineParts:
+        """What tools such as the profiler work on."""
+        return EngineParts(self._stepper, self._store, self._view)
+
     def _reporting_faults(self) -> AbstractContextManager[None]:
         return reporting_faults(self._world.rank, self._world.size, self._strategy.timeout)
 
@@ -137,7 +151,7 @@ class Engine:
             raise MeshpassError("ReduceLROnPlateau needs a metric.\n  Step it in a Callback's on_evaluate instead.")
         self._metrics = inference.name_metrics(metrics)
         self._in_force = InForce(self._strategy, self._strategy.process_mesh(self._world.size))
-        self._subject = Subject(model, loss)
+        self._subject = CapturedModule(model, loss)
         self._subject.refuse_unsupported()
         tensors = {name: entry.tensor for name, entry in self._subject.tensors.items()}
         for name, tensor in tensors.items():
@@ -190,7 +204,7 @@ class Engine:
 
         The first step does so itself. Returns the `.strategy`, and prints as the planner's report.
         """
-        meet(self._world, "resolve")
+        check_same_call(self._world, "resolve")
         if batch is None and not self._in_force.is_resolved("train"):
             raise MeshpassError("The strategy has not been chosen yet.\n  Pass a batch, or take a step first.")
         if local:
@@ -229,7 +243,7 @@ class Engine:
         """
         if local:
             self._in_force.promise_shares()
-        profile_step(self._stepper, self._store, self._view, batch, local, Path(path))
+        tool("profile")(self.parts, batch, local, Path(path))
         return Path(path)
 
     def _update(self, delivery: Delivery) -> int:
@@ -252,8 +266,8 @@ class Engine:
             return (shares.index(self._world.rank, BATCH_AXIS), shares.size(BATCH_AXIS)) if known else None
 
         key = self._stepper.runtime.seed if seed is None else seed
-        together(self._world, self._stepper.require_mesh_fits)
-        batches = together(self._world, lambda: Batches(data, loading, key, share))
+        all_or_none(self._world, self._stepper.require_mesh_fits)
+        batches = all_or_none(self._world, lambda: Batches(data, loading, key, share))
         require_same_data(self._world, batches)
         return batches
 
@@ -282,7 +296,8 @@ class Engine:
             batch_size: over all ranks. Leave it out for a DataLoader, or an iterable of batches.
             steps_per_epoch: by default one pass. Epochs go on through the data where the last one stopped.
             shuffle: by default, a map-style dataset is shuffled.
-            valid_freq, save_freq: in steps. By default, at the end of each epoch.
+            valid_freq: in steps. By default, at the end of each epoch.
+            save_freq: likewise.
             log_freq: in steps. None turns the progress display off.
             resume: a checkpoint to continue from, or True for the one in `save_dir`, if there is any.
 
@@ -299,9 +314,9 @@ class Engine:
         folder = save_dir if resume is True else resume
         exists = bool(folder)
         if resume is True and save_dir is not None:
-            found = together(self._world, lambda: checkpoint.has_resumable(Path(save_dir)))
+            found = all_or_none(self._world, lambda: checkpoint.has_resumable(Path(save_dir)))
             exists = self._world.gather_objects(found)[0]
-        reader = together(self._world, lambda: checkpoint.Reader(Path(folder))) if exists and folder else None
+        reader = all_or_none(self._world, lambda: checkpoint.Reader(Path(folder))) if exists and folder else None
         loading = Loading(batch_size, shuffle, collate_fn, num_workers)
         batches = self._batches(data, loading, "train", self._data_seed(reader))
         valid = None if valid_data is None else self._batches(valid_data, batches.loading_for(valid_data))
@@ -368,7 +383,7 @@ class Engine:
     def save(self, path: str | os.PathLike[str], extra: Any = None, *, trainable_only: bool = False) -> None:
         """Write a checkpoint that loads under any strategy, to a folder that all hosts share.
 
-        An earlier checkpoint there is replaced only once this one is whole. `extra` is rank 0's numbers,
+        An earlier checkpoint there is replaced only once this one is complete. `extra` is rank 0's numbers,
         text, lists, dicts and small tensors, which `load` gives back. `trainable_only` leaves out frozen weights.
         """
         self._save(path, extra, trainable_only, self._position.kept_in(Path(path)))
@@ -389,8 +404,8 @@ class Engine:
 
         Without `load_optimizer` only the model's tensors load. Without `strict`, what does not fit is skipped.
         """
-        meet(self._world, "load")
-        return self._load(together(self._world, lambda: checkpoint.Reader(Path(path))), strict, load_optimizer)
+        check_same_call(self._world, "load")
+        return self._load(all_or_none(self._world, lambda: checkpoint.Reader(Path(path))), strict, load_optimizer)
 
     def _load(self, reader: checkpoint.Reader, strict: bool, load_optimizer: bool) -> checkpoint.Loaded:
         self._meet_outside_gathered("load", False)
@@ -403,7 +418,7 @@ class Engine:
         return loaded
 
     def _meet_outside_gathered(self, call: str, trainable_only: bool) -> None:
-        rows = meet(self._world, call, [trainable_only])
+        rows = check_same_call(self._world, call, [trainable_only])
         require_same([bool(row[0]) for row in rows], RankError, "trainable_only", "Pass the same on every rank.")
         if self._view.is_gathered:
             raise MeshpassError(f"{call} was called inside `with engine.gathered():`.\n  Leave that block first.")
@@ -418,14 +433,14 @@ class Engine:
 
     @contextmanager
     def gathered(self, *, optimizer: bool = False) -> Iterator[nn.Module]:
-        """Inside, the model is whole and current on every rank. What is written to it there is kept.
+        """Inside, the model has its full, current weights on every rank. What is written to it there is kept.
 
         With `optimizer`, so is the optimizer's state, for its `state_dict` or for edits.
         """
         with ExitStack() as stack:
             if self._view.is_spread or (optimizer and not self._view.is_gathered):
                 stack.enter_context(self._reporting_faults())
-                meet(self._world, "gathered")
+                check_same_call(self._world, "gathered")
                 self._view.show()
                 stack.callback(self._view.hide)
             elif not self._view.is_gathered:

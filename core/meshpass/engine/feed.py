@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import torch
 
 from meshpass.capture import Batch
 from meshpass.compiler import Segment
-from meshpass.hooks import BATCH_AXIS
 from meshpass.ir import Input, Phase
 from meshpass.layout import chunk
 
@@ -28,24 +28,36 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 class Feed:
-    """Which samples a rank takes. Micro-batches are cut first, then each is split over the batch axis."""
+    """Which samples a rank takes. Micro-batches are cut first, then each is split over the data axes."""
 
     def __init__(self, segments: Sequence[Segment], rank: int, device: torch.device, in_any_order: bool) -> None:
-        mesh = segments[0].program.mesh
+        program = segments[0].program
         self._segments, self._device = segments, device
-        self._count, self._index = mesh.size(BATCH_AXIS), mesh.index(rank, BATCH_AXIS)
+        self._sizes = [program.mesh.size(axis) for axis in program.data_axes]
+        self._position = [program.mesh.index(rank, axis) for axis in program.data_axes]
         self._total = sum(segment.samples * segment.program.micro_batches for segment in segments)
-        shares = [chunk(self._total, self._count, index) for index in range(self._count)]
-        self._share = shares[self._index]
-        one_piece = self._count == 1 or segments[0].samples == self._total
+        self._share = self._rows(self._total, self._position)
+        positions = list(product(*map(range, self._sizes)))
+        shares = [chunk(self._total, len(positions), index) for index in range(len(positions))]
+        is_one_cut = len(positions) == 1 or segments[0].samples == self._total
         # If the micro-batches add up exactly, any samples may make up each: a rank can use its own.
-        self.takes_shares = one_piece or (
-            in_any_order and all(self._taken(index) == stop - start for index, (start, stop) in enumerate(shares))
+        self.takes_shares = all(
+            self._rows(self._total, position) == (start, stop)
+            and (is_one_cut or (in_any_order and self._taken(position) == stop - start))
+            for position, (start, stop) in zip(positions, shares, strict=True)
         )
 
-    def _taken(self, index: int) -> int:
-        pieces = [(chunk(s.samples, self._count, index), s.program.micro_batches) for s in self._segments]
-        return sum((stop - start) * runs for (start, stop), runs in pieces)
+    def _rows(self, samples: int, position: Sequence[int]) -> tuple[int, int]:
+        """Each data axis cuts what the one before it left."""
+        first, last = 0, samples
+        for size, index in zip(self._sizes, position, strict=True):
+            start, stop = chunk(last - first, size, index)
+            first, last = first + start, first + stop
+        return first, last
+
+    def _taken(self, position: Sequence[int]) -> int:
+        cuts = [(self._rows(s.samples, position), s.program.micro_batches) for s in self._segments]
+        return sum((stop - start) * runs for (start, stop), runs in cuts)
 
     def inputs(self, batch: Batch, local: bool) -> Iterator[Inputs]:
         """For each segment, this rank's inputs, from the global batch or from this rank's share."""
@@ -67,7 +79,7 @@ class Feed:
         for segment in self._segments:
             whole = [entry for entry in segment.program.inputs if entry.phase is Phase.BEFORE]
             each = [entry for entry in segment.program.inputs if entry.phase is Phase.MICRO]
-            start, stop = chunk(segment.samples, self._count, self._index)
+            start, stop = self._rows(segment.samples, self._position)
             frames = []
             for _ in range(segment.program.micro_batches):
                 offset = 0 if local else start

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from meshpass.engine.agreement import meet
+from meshpass.distributed import Communicator
+from meshpass.distributed.consistency import check_same_call
 from meshpass.engine.callbacks import Callback, FitState
 from meshpass.engine.data import Batches, Delivery
 from meshpass.engine.progress import ProgressDisplay
 from meshpass.errors import BatchError, CheckpointError, MeshpassError, MeshpassWarning
-from meshpass.runtime import World
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Fit:
     def __init__(
         self,
         state: FitState,
-        world: World,
+        world: Communicator,
         batches: Batches,
         schedule: Schedule,
         callbacks: Sequence[Callback],
@@ -173,7 +173,7 @@ class Fit:
             for loaded in self._batches.read(position.passes, position.in_pass):
                 position.in_pass += 1
                 yield loaded
-            meet(self._world, "the end of the data")
+            check_same_call(self._world, "the end of the data")
             if position.in_pass == 0:
                 raise BatchError(
                     f"Pass {position.passes + 1} over the data has no samples.\n"
@@ -231,7 +231,7 @@ class Fit:
 
     def _agree(self, ends_epoch: bool) -> None:
         """At a step boundary: has any rank been asked to stop?"""
-        rows = meet(self._world, "fit", [self._state.stop, self._terminated])
+        rows = check_same_call(self._world, "fit", [self._state.stop, self._terminated])
         self._state.stop, terminated = any(row[0] for row in rows), any(row[1] for row in rows)
         if terminated or self._is_due(self._schedule.save_freq, ends_epoch):
             self._checkpoint()

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from meshpass._torch import tree_leaves
-from meshpass.capture import Batch, Subject
-from meshpass.capture.subject import split_labels
-from meshpass.engine.agreement import meet, together
+from meshpass.capture import Batch, CapturedModule
+from meshpass.capture.captured_module import split_labels
+from meshpass.distributed.consistency import all_or_none, check_same_call
 from meshpass.engine.data import Batches
 from meshpass.engine.stepper import Stepper
 from meshpass.errors import BatchError, MeshpassError
@@ -35,7 +35,7 @@ def name_metrics(metrics: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _in_eval_mode(subject: Subject) -> Iterator[None]:
+def _in_eval_mode(subject: CapturedModule) -> Iterator[None]:
     modes = {module: module.training for module in subject.modules}
     try:
         for root in (subject.model, subject.loss):
@@ -98,14 +98,14 @@ def evaluate(stepper: Stepper, batches: Batches, metrics: Mapping[str, Any]) -> 
         for loaded in batches.read(0):
             outputs, plan = stepper.run(loaded.batch, "measure" if metrics else "evaluate", loaded.local)
             results.add({name: t for name, t in outputs.items() if not name.startswith("(")}, plan._samples)
-            if (form := plan._compiled.output) is not None:
+            if (form := plan.compiled.output) is not None:
                 scores = _scores(form.rebuild(outputs))
                 for metric in metrics.values():
                     metric.update(scores, outputs["(labels)"])
-        meet(world, "the end of the data")
+        check_same_call(world, "the end of the data")
         report = results.joined()
         for name, metric in metrics.items():
-            computed = together(world, metric.compute)
+            computed = all_or_none(world, metric.compute)
             for key, value in (computed if isinstance(computed, Mapping) else {name: computed}).items():
                 report[key] = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
     return report
@@ -130,14 +130,14 @@ def predict(stepper: Stepper, batches: Batches, has_labels: bool | None) -> Any:
                 inputs = split_labels(inputs)[0]
             outputs, plan = stepper.run(inputs, "predict", loaded.local)
             results.add(outputs, plan._samples)
-            form = plan._compiled.output
-    meet(stepper.runtime.world, "the end of the data")
+            form = plan.compiled.output
+    check_same_call(stepper.runtime.world, "the end of the data")
     joined = results.joined()
     assert form is not None
     return form.rebuild(joined)
 
 
-def _has_labels(subject: Subject, batch: Any) -> bool:
+def _has_labels(subject: CapturedModule, batch: Any) -> bool:
     if isinstance(batch, dict):
         return "labels" in batch
     if subject.loss is None or len(batch) == 1:

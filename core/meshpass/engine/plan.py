@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 
+from meshpass.codegen import Code, Graphs, generate
+from meshpass.codegen.calls import JobOrder
+from meshpass.codegen.emit import final_calls
+from meshpass.codegen.kernel_passes import KernelProgram
 from meshpass.compiler import Compiled, Segment
 from meshpass.compiler.partition import groups_of
 from meshpass.cost import Cluster, Estimate, estimate
-from meshpass.engine.agreement import digest
+from meshpass.cost.units import size
+from meshpass.distributed.consistency import digest
 from meshpass.errors import StrategyError
+from meshpass.hooks.registry import tool
 from meshpass.ir import COLLECTIVES, COMMUNICATION, Op, Phase, Program, RankProgram
 from meshpass.layout import ProcessMesh
-from meshpass.report import facts_of, page, size, tables
-from meshpass.runtime import Code, Graphs, generate
 
 
 class Plan:
@@ -24,6 +28,9 @@ class Plan:
 
     `estimate`, `explain`, `to_dict` and `to_html` price it on the cluster that it was planned for, or on this host.
     If the last micro-batch is shorter than the others, the programs shown are the others'.
+
+    Attributes:
+        compiled: the compiler's own account of the step, for tools.
     """
 
     def __init__(
@@ -34,7 +41,7 @@ class Plan:
         optimizer: torch.optim.Optimizer | None = None,
         cluster: Cluster | None = None,
     ) -> None:
-        self._compiled, self._device, self._graphs = compiled, device, graphs
+        self.compiled, self._device, self._graphs = compiled, device, graphs
         self._optimizer, self._cluster = optimizer, cluster
         self._code: dict[RankProgram, Code] = {}
 
@@ -46,18 +53,24 @@ class Plan:
     @property
     def global_program(self) -> Program:
         """The whole step, just before it was partitioned."""
-        return self._compiled.segments[0].program
+        return self.compiled.segments[0].program
 
     @property
     def without_rule(self) -> list[Op]:
-        """The ops that run on whole operands because they have no sharding rule."""
-        return self._compiled.without_rule
+        """The ops that run on full operands because they have no sharding rule."""
+        return self.compiled.without_rule
 
     def program(self, rank: int = 0) -> RankProgram:
         """The IR of a rank. Ranks that run the same ops on the same shapes share one."""
         if rank not in self.mesh:
             raise StrategyError(f"The plan has no rank {rank}.\n  Its mesh is {self.mesh}.")
-        return self._compiled.segments[0].rank_program(rank)
+        return self.compiled.segments[0].rank_program(rank)
+
+    def kernels(self, rank: int = 0) -> KernelProgram:
+        """The kernel calls of a rank, after all kernel passes and without a code back end."""
+        program = self.program(rank)
+        calls, _ = final_calls(program, JobOrder(program, self._is_single), self._device, self.compiled.context)
+        return KernelProgram(calls, self._device)
 
     def source(self, rank: int = 0) -> str:
         """The Python that a rank runs."""
@@ -66,35 +79,38 @@ class Plan:
     @cached_property
     def estimate(self) -> Estimate:
         """The step's time and tensor memory, for the whole and for each class of ranks."""
-        made = estimate(self._compiled, self._cluster or Cluster.load("host", self._device), self._optimizer)
+        made = estimate(self.compiled, self._cluster or Cluster.load("host", self._device), self._optimizer)
         if self._graphs is not None:
             made.notes.append("The estimate is of the plain generated code, without what the code back end saves.")
         return made
 
     def explain(self) -> str:
-        """Tables of the parameters' layouts, the collectives, the ops on whole operands, memory and time."""
-        return tables(self.to_dict())
+        """Tables of the parameters' layouts, the collectives, the ops on full operands, memory and time."""
+        return str(tool("tables")(self))
 
     def to_dict(self) -> dict[str, Any]:
         """What `explain` shows, as plain data with a row for every parameter and collective."""
-        return facts_of(self._compiled, self.estimate)
+        return dict(tool("facts")(self))
 
     def to_html(self, title: str = "") -> str:
         """One self-contained page with the tables, the mesh, memory, the timeline and any recorded passes."""
-        return page(self.to_dict(), self.estimate, self._compiled.history.snapshots, title)
+        return str(tool("page")(self, title))
 
     @property
     def _segments(self) -> list[Segment]:
-        return self._compiled.segments
+        return self.compiled.segments
 
     @property
     def _samples(self) -> int:
         return sum(segment.samples * segment.program.micro_batches for segment in self._segments)
 
+    @property
+    def _is_single(self) -> bool:
+        return sum(segment.program.micro_batches for segment in self._segments) == 1
+
     def _code_of(self, program: RankProgram) -> Code:
         if program not in self._code:
-            single = sum(segment.program.micro_batches for segment in self._segments) == 1
-            self._code[program] = generate(program, single, self._device, self._graphs)
+            self._code[program] = generate(program, self._is_single, self._device, self._graphs, self.compiled.context)
         return self._code[program]
 
     @cached_property
@@ -107,7 +123,7 @@ class Plan:
         return groups_of(one.program for segment in self._segments for one in segment.classes)
 
     def __str__(self) -> str:
-        compiled, program = self._compiled, self.global_program
+        compiled, program = self.compiled, self.global_program
         runs = " + ".join(f"{s.program.micro_batches} x {s.samples}" for s in self._segments)
         averaged = f", averaged because of {compiled.mixing_op}" if compiled.mixing_op else ""
         parameters = [state.value for state in program.states.values() if state.kind == "parameter"]

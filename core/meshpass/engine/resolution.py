@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
 import torch
 
-from meshpass.capture import Batch, Capturer, Subject, Task
+from meshpass.capture import Batch, CapturedModule, Capturer, Task
 from meshpass.compiler import Compiled, Request, compile_step
 from meshpass.cost import Cluster, estimate
-from meshpass.engine.agreement import together
-from meshpass.engine.optimizer import LocalOptimizer
+from meshpass.distributed import Communicator
+from meshpass.distributed.consistency import all_or_none
+from meshpass.engine.jobs import TrainingJob
+from meshpass.engine.planning import Resolution, Timer, Workbench, find_resolver
 from meshpass.errors import MeshpassError
-from meshpass.hooks import BATCH_AXIS, Strategy
-from meshpass.jobs import TrainingJob
+from meshpass.hooks import BATCH_AXIS, Strategy, data_axes_of
 from meshpass.layout import ProcessMesh
-from meshpass.resolving import Resolution, Timer, Workbench, find_resolver
-from meshpass.runtime import World
+from meshpass.state.optimizer import LocalOptimizer
+
+
+def share_mesh(mesh: ProcessMesh, strategy: Strategy) -> ProcessMesh:
+    """The same ranks, with all data axes as the one axis `dp`."""
+    axes = [axis for axis in data_axes_of(strategy) if axis in mesh.dim_names]
+    ids = np.moveaxis(np.array(mesh.ids), [mesh.axis_index(axis) for axis in axes], list(range(len(axes))))
+    return ProcessMesh(ids.reshape(math.prod(map(mesh.size, axes)), -1).tolist(), [BATCH_AXIS, "others"])
 
 
 class InForce:
@@ -33,7 +42,8 @@ class InForce:
 
     def __init__(self, strategy: Strategy, mesh: ProcessMesh) -> None:
         self.wanted = self.strategy = strategy
-        self.first_mesh = self.mesh = self.shares = mesh
+        self.first_mesh = self.mesh = mesh
+        self.shares = share_mesh(mesh, strategy)
         self.resolution = Resolution(strategy)
         self.takes_shares = True
         self._is_final = self._is_resolved = find_resolver(strategy) is None
@@ -49,16 +59,17 @@ class InForce:
         self._shares_are_promised = True
         return self.shares
 
-    def adopt(self, resolution: Resolution, request: Request, world: World) -> None:
+    def adopt(self, resolution: Resolution, request: Request, world: Communicator) -> None:
         """Put a resolution in force. Collective."""
         self.resolution, self.strategy = resolution, resolution.strategy
         self.mesh = resolution.strategy.process_mesh(world.size)
         self._is_resolved, self._is_final = True, request.task == "train"
         self._elements = _elements(request.batch)
+        wanted = share_mesh(self.mesh, self.strategy)
         if not any(world.gather_objects(self._shares_are_promised)):
-            self.shares = self.mesh
+            self.shares = wanted
         self.takes_shares = all(
-            self.mesh.index(rank, BATCH_AXIS) == self.shares.index(rank, BATCH_AXIS) for rank in self.mesh.ranks
+            wanted.index(rank, BATCH_AXIS) == self.shares.index(rank, BATCH_AXIS) for rank in self.mesh.ranks
         )
 
     def compile(self, request: Request, optimizer: torch.optim.Optimizer | None) -> Compiled:
@@ -90,7 +101,7 @@ def _elements(batch: Batch) -> int:
 
 def workbench(job: TrainingJob, strategy: Strategy, ranks: int, cluster: Cluster | None = None) -> Workbench:
     """For resolving a strategy for ranks that are not running. The job may be on the meta device."""
-    subject, mesh, device = Subject(job.model, job.loss), strategy.process_mesh(ranks), torch.device("cpu")
+    subject, mesh, device = CapturedModule(job.model, job.loss), strategy.process_mesh(ranks), torch.device("cpu")
     tensors = {name: entry.tensor for name, entry in subject.tensors.items()}
     optimizer = LocalOptimizer(job.optimizer, tensors)
     trainable = {name for name in optimizer.names() if tensors[name].requires_grad}
@@ -102,7 +113,7 @@ def workbench(job: TrainingJob, strategy: Strategy, ranks: int, cluster: Cluster
 
 
 def resolve_together(
-    world: World, request: Request, optimizer: torch.optim.Optimizer | None, timer: Timer | None
+    world: Communicator, request: Request, optimizer: torch.optim.Optimizer | None, timer: Timer | None
 ) -> Resolution:
     """The same resolution on every rank, or the same error. `timer` is collective. So is this."""
 
@@ -141,6 +152,6 @@ def resolve_together(
             raise failure
         return answer and Resolution(rebuilt(answer[0]), **answer[1])
 
-    resolved = together(world, result)
+    resolved = all_or_none(world, result)
     assert resolved is not None
     return resolved

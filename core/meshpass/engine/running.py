@@ -9,12 +9,12 @@ import torch
 from meshpass._torch import version
 from meshpass.capture import Batch
 from meshpass.capture.guards import Guards
+from meshpass.codegen import Code, Executable, Runtime
+from meshpass.codegen.executor import Runner, run_directly
+from meshpass.distributed.devices import current
 from meshpass.engine.feed import Feed, Inputs
 from meshpass.engine.plan import Plan
-from meshpass.engine.store import Store
-from meshpass.runtime import Code, Executable, Runtime
-from meshpass.runtime.devices import current
-from meshpass.runtime.replay import RecordingRuntime, Replay, require_replayable
+from meshpass.state.store import Store
 
 
 class RunningPlan:
@@ -27,15 +27,14 @@ class RunningPlan:
         self.plan, self._runtime, self.guards = plan, runtime, guards
         self.digest = plan._digest
         rank = runtime.world.rank
-        self.feed = Feed(plan._segments, rank, runtime.device, plan._compiled.mixing_op is None)
+        self.feed = Feed(plan._segments, rank, runtime.device, plan.compiled.mixing_op is None)
         self._programs = [segment.rank_program(rank) for segment in plan._segments]
         self._code = [plan._code_of(program) for program in self._programs]
-        if isinstance(runtime, RecordingRuntime):
-            for program, code in zip(self._programs, self._code, strict=True):
-                require_replayable(program, code)
+        for program, code in zip(self._programs, self._code, strict=True):
+            runtime.admit(program, code)
         self._executables: list[Executable] = []
-        self._replay: Replay | None = None
-        self._may_replay = True
+        self._runner: Runner = run_directly
+        self._is_rewritten = False
         self._generation = -1
         states = [state for program in self._programs for state in program.states.values() if state.kind == "constant"]
         self._constants = [s.initial for s in states if s.initial is not None and not s.initial.is_inference()]
@@ -57,10 +56,7 @@ class RunningPlan:
         self._stamps = stamps
         try:
             with current(runtime.device):
-                if self._replay is None:
-                    self._run_segments(self.feed.inputs(batch, local))
-                else:
-                    self._replay.run(self._run_segments, list(self.feed.inputs(batch, local)))
+                self._runner(self._run_segments, self.feed.inputs(batch, local))
         finally:
             outputs = runtime.finish_step()
         return outputs
@@ -80,17 +76,17 @@ class RunningPlan:
 
     def release(self) -> None:
         """Let go of the store's tensors."""
-        self._executables, self._replay, self._generation = [], None, -1
+        self._executables, self._runner, self._generation = [], run_directly, -1
 
     def rewrite(self, change: Callable[[Code], Code]) -> None:
-        """Run changed copies of the plan's code from now on. They are not replayed, which would skip the changes."""
-        self._code, self._may_replay = [change(code) for code in self._code], False
+        """Run changed copies of the plan's code from now on. They run directly: a replay would skip the changes."""
+        self._code, self._is_rewritten = [change(code) for code in self._code], True
         self.release()
 
     def _set_up(self, store: Store) -> None:
         runtime = self._runtime
         self._executables = []
-        self._replay = Replay(runtime) if isinstance(runtime, RecordingRuntime) and self._may_replay else None
+        self._runner = run_directly if self._is_rewritten else runtime.runner()
         for program, code in zip(self._programs, self._code, strict=True):
             constants = {
                 name: state.initial.detach().to(runtime.device).contiguous()

@@ -14,9 +14,10 @@ import torch
 
 from meshpass._torch import steps_unobserved, without_subclasses
 from meshpass.capture import Batch, Capturer, Task
+from meshpass.codegen import Graphs, Runtime, runtime_for
 from meshpass.compiler import Compiled, Request, compile_step
 from meshpass.cost import Cluster
-from meshpass.engine.agreement import digest, meet, patiently, require_same, together
+from meshpass.distributed.consistency import all_or_none, all_or_none_slowly, check_same_call, digest, require_same
 from meshpass.engine.batches import (
     Glance,
     check_contents,
@@ -25,25 +26,26 @@ from meshpass.engine.batches import (
     refuse_other_glances,
     share_leaders,
 )
-from meshpass.engine.left_out import LeftOut
-from meshpass.engine.model_view import ModelView
 from meshpass.engine.plan import Plan
+from meshpass.engine.planning import Workbench
 from meshpass.engine.resolution import InForce, resolve_together
 from meshpass.engine.running import RunningPlan
-from meshpass.engine.step_hooks import Gradients, HookedStep, require_same_replicas
-from meshpass.engine.store import Store
-from meshpass.engine.trial import median_seconds, scratch_store
+from meshpass.engine.timing import median_seconds, scratch_store
 from meshpass.errors import BatchError, MeshpassError, MeshpassWarning, RankError, StrategyError
 from meshpass.hooks import BATCH_AXIS, Strategy, chosen_backend
 from meshpass.ir.shape_cache import age_shape_caches
 from meshpass.layout import ProcessMesh
-from meshpass.resolving import Workbench
-from meshpass.runtime import Graphs, Runtime, cuda_graphs
-from meshpass.runtime.replay import RecordingRuntime
+from meshpass.state.left_out import LeftOut
+from meshpass.state.model_view import ModelView
+from meshpass.state.step_hooks import Gradients, HookedStep, require_same_replicas
+from meshpass.state.store import Store
 
 CACHED_PLANS = 32
 _EDITED, _HOOKED = 1, 2
 _RECENT_STEPS, _TOO_MANY_COMPILATIONS = 32, 16
+
+
+_INSTALL_CUDA = "\n  Install meshpass-cuda, with `pip install ./plugins/cuda` in the checkout."
 
 
 class Stepper:
@@ -53,11 +55,10 @@ class Stepper:
         self, store: Store, view: ModelView, in_force: InForce, capturer: Capturer, seed: int, is_trial: bool = False
     ) -> None:
         self._store, self._view, self.in_force, self.capturer = store, view, in_force, capturer
-        self._world, self._optimizer = store.pieces.world, store.optimizer.local
+        self._world, self._optimizer = store.shards.world, store.optimizer.local
         self._torch_optimizer = self._optimizer.optimizer if self._optimizer else None
-        settings = (self._world, seed, self._optimizer.update if self._optimizer else lambda *_: None)
-        recorder = cuda_graphs.recorder_on(self._world.device) if in_force.strategy.cuda_graphs else None
-        self.runtime = Runtime(*settings) if recorder is None else RecordingRuntime(*settings, recorder)
+        update = self._optimizer.update if self._optimizer else lambda *_: None
+        self.runtime = runtime_for(in_force.strategy, self._world, seed, update)
         self.plans: OrderedDict[RunningPlan, Hashable] = OrderedDict()
         self._is_trial, self._revision = is_trial, view.revision
         self._glance, self._left_out = Glance(), LeftOut()
@@ -91,11 +92,11 @@ class Stepper:
         if self.in_force.is_resolved(task):
             return
         world, shares = self._world, self.in_force.shares
-        parsed = together(world, lambda: self._checked(batch, task, local))
+        parsed = all_or_none(world, lambda: self._checked(batch, task, local))
         self._take_edits()
         whole, _ = compare_batches(world, shares, parsed, local)
         check_contents(world, shares, parsed, local)
-        request = together(world, lambda: self._open_request(whole, task))
+        request = all_or_none(world, lambda: self._open_request(whole, task))
 
         def timer(strategy: Strategy, steps: int) -> float:
             given = (gather_shares(world, shares, parsed) if local else parsed).unflatten()
@@ -124,7 +125,7 @@ class Stepper:
             running = self._cached(whole, task)
             summary[1] |= _EDITED * bool(self._view.edited())
             summary[0], summary[2] = running.digest if running else 0, self._settings(parsed, local, running)
-        table = meet(world, f"{task}{' (local=True)' * local}", summary)
+        table = check_same_call(world, f"{task}{' (local=True)' * local}", summary)
         glances = [row[3] for row in table]
         leaders = share_leaders(self.in_force.shares) if local and parsed is not None else [0] * world.size
         is_same_data = glances == [glances[leader] for leader in leaders]
@@ -174,7 +175,7 @@ class Stepper:
         if not self._is_trial:
             running.guards[0].write(outputs, self._world.device)
         if task == "train" and self._optimizer is not None and self._optimizer.around is not None:
-            together(self._world, self._finish_hooks)
+            all_or_none(self._world, self._finish_hooks)
         if task == "train" and self._is_hooked and self._world.size > 1:
             require_same_replicas(self._store)
         if running.guards[0].assumptions.writes.changes:
@@ -244,7 +245,7 @@ class Stepper:
         self.resolve(batch, task, local)
         world, shares = self._world, self.in_force.shares
         self._take_edits()
-        parsed = together(world, lambda: self._checked(batch, task, local))
+        parsed = all_or_none(world, lambda: self._checked(batch, task, local))
         settings = world.gather_objects([pair for group in self._optimizer_settings() for pair in group])
         remedy = "Step every rank's scheduler, and change a setting on every rank."
         require_same(settings, RankError, "learning rates or other settings of the optimizer", remedy)
@@ -252,12 +253,12 @@ class Stepper:
         check_contents(world, shares, parsed, local)
         first, *others = map(dict, world.gather_objects(parsed.comparable(parsed.constants)))
         self.capturer.expect_unread(key for key in first if any(other.get(key) != first[key] for other in others))
-        running = together(world, lambda: self._cached(whole, task))
+        running = all_or_none(world, lambda: self._cached(whole, task))
         if not all(world.gather_objects(running is not None)) or running is None:
             self.plans.pop(running, None)  # type: ignore[arg-type]
-            running = together(world, lambda: self._running_plan(whole, task))
+            running = all_or_none(world, lambda: self._running_plan(whole, task))
             if running.plan._graphs is not None:
-                patiently(world, running.compile_graphs)
+                all_or_none_slowly(world, running.compile_graphs)
             self.plans[running] = self._key(whole, task)
             self._note_compilation(whole)
         self._require_same_inputs(parsed, running)
@@ -267,8 +268,10 @@ class Stepper:
             listing = str(running.plan.global_program).splitlines()
             require_same(world.gather_objects(listing), RankError, "programs", remedy)
             raise RankError(f"The ranks' programs use different constants, or differ after a post pass.\n  {remedy}")
-        if self.in_force.strategy.cuda_graphs and not isinstance(self.runtime, RecordingRuntime):
-            self._warn("cuda_graphs is on, but this rank has no GPU, so its steps are not replayed.", "cuda_graphs")
+        if self.in_force.strategy.cuda_graphs and type(self.runtime) is Runtime:
+            is_installed = "cuda" in self.in_force.strategy.registry.plugins
+            lack, remedy = ("this rank has no GPU", "") if is_installed else ("its plugin is missing", _INSTALL_CUDA)
+            self._warn(f"cuda_graphs is on, but {lack}, so its steps are not replayed.{remedy}", "cuda_graphs")
         world.prepare(running.plan._groups)
         while len(self.plans) > CACHED_PLANS:
             self.plans.pop(next(old for old in self.plans if old is not running))
@@ -287,10 +290,10 @@ class Stepper:
     def _running_plan(self, batch: Batch, task: Task) -> RunningPlan:
         shared = (digest(batch.signature()), task, self.trainable(task), repr(self.in_force.strategy))
         plan = self._world.once(shared, lambda: self._compile(batch, task))
-        captures = [self.capturer.share(theirs) for theirs in plan._compiled.captures]
+        captures = [self.capturer.share(theirs) for theirs in plan.compiled.captures]
         if None in captures:
             plan = self._compile(batch, task)
-            captures = list(plan._compiled.captures)
+            captures = list(plan.compiled.captures)
         return RunningPlan(self._warn_of(plan), self.runtime, [one.guards for one in captures if one])
 
     def _require_same_inputs(self, batch: Batch, running: RunningPlan) -> None:
@@ -347,7 +350,7 @@ class Stepper:
             )
 
     def _warn_of(self, plan: Plan) -> Plan:
-        for text in plan._compiled.warnings:
+        for text in plan.compiled.warnings:
             self._warn(text, text)
         return plan
 
@@ -359,7 +362,7 @@ class Stepper:
     def _adopt(self, running: RunningPlan) -> None:
         self._store.check_sources()
         self._store.adopt(running.plan.global_program)
-        self._adopted, self._decisions = running, running.plan._compiled.decisions
+        self._adopted, self._decisions = running, running.plan.compiled.decisions
         self.plans.move_to_end(running)
         program, tensors = running.plan.global_program, self._store.subject.tensors
         if program.find("update"):

@@ -2,14 +2,17 @@
 
 from meshpass.hooks.backend import CodeBackend, chosen_backend
 from meshpass.hooks.passes import Context, Pass, PostPass, PrePass, order_passes
+from meshpass.hooks.points import POINTS
 from meshpass.hooks.registry import PluginInfo, Registry, only_plugins
 from meshpass.hooks.reshard import RankBuilder, ReshardFunction
 from meshpass.hooks.section import ByteSize, Section
 from meshpass.hooks.specs import hookimpl, hookspec
-from meshpass.hooks.strategy import BATCH_AXIS, Strategy
+from meshpass.hooks.strategy import Strategy, data_axes_of, records_of
+from meshpass.layout import BATCH_AXIS
 
 __all__ = [
     "BATCH_AXIS",
+    "POINTS",
     "ByteSize",
     "CodeBackend",
     "Context",
@@ -23,8 +26,10 @@ __all__ = [
     "Section",
     "Strategy",
     "chosen_backend",
+    "data_axes_of",
     "hookimpl",
     "hookspec",
     "only_plugins",
     "order_passes",
+    "records_of",
 ]

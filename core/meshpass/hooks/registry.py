@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 import importlib_metadata
@@ -18,10 +19,12 @@ from meshpass import __version__
 from meshpass.errors import MeshpassError, PluginError, StrategyError, suggest
 from meshpass.hooks.section import Section
 from meshpass.hooks.specs import Hooks
-from meshpass.ir import Op
-from meshpass.rules import BUILTIN_RULES, Rule, RuleFunction, RuleTable
+from meshpass.ir import OpRecord, OpTable
+from meshpass.ops import BUILTIN_RECORDS, RuleTable
 
 ENTRY_POINT_GROUP = "meshpass"
+BUILTIN = "meshpass"
+"""The name of the tools that ship with the core. They are always there."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ class Registry:
         self.section_owners: dict[str, str] = {}
         self._manager = pluggy.PluginManager("meshpass")
         self._manager.add_hookspecs(Hooks)
+        self._manager.register(import_module("meshpass.builtin"), BUILTIN)
         for info in sorted(available, key=lambda info: info.name):
             if info.name not in blocked:
                 self._load(info)
@@ -168,22 +172,31 @@ class Registry:
                     found += [(impl.plugin_name, item) for item in items]
         return found
 
-    def rules(self, skip: Collection[str] = ()) -> RuleTable:
-        """The built-in sharding rules, and on top of them those of the plugins.
+    def records(self, skip: Collection[str] = ()) -> OpTable:
+        """The built-in records, and on top of them the plugins' records and sharding rules.
 
-        Of those in `skip`, only the rules for their own ops count, since a model may call these with the section off.
+        Of the plugins in `skip`, only those for their own ops count, since a model may call these with the section off.
         """
-        functions, owners = dict(BUILTIN_RULES), {}  # type: ignore[var-annotated]
-        for plugin, (kind, function) in self.collect("meshpass_sharding_rules"):
-            if plugin in skip and kind.partition(".")[0] not in (plugin, f"meshpass_{plugin}"):
-                continue
-            if kind in owners:
-                raise PluginError(
-                    f"The plugins {owners[kind]!r} and {plugin!r} both give a rule for {kind}.\n"
-                    "  Block one with the strategy key `plugins`."
-                )
-            functions[kind], owners[kind] = _blamed_rule(plugin, function), plugin
-        return RuleTable(functions)
+        records, owners = dict(BUILTIN_RECORDS.records), dict[str, str]()
+        for hook in ("meshpass_ops", "meshpass_sharding_rules"):
+            for plugin, (kind, given) in self.collect(hook):
+                if plugin in skip and kind.partition(".")[0] not in (plugin, f"meshpass_{plugin}"):
+                    continue
+                if owners.setdefault(kind, plugin) != plugin:
+                    raise PluginError(
+                        f"The plugins {owners[kind]!r} and {plugin!r} both give a rule for {kind}.\n"
+                        "  Block one with the strategy key `plugins`."
+                    )
+                if hook == "meshpass_sharding_rules":
+                    given = replace(records.get(kind, OpRecord()), rule=given)
+                if not isinstance(given, OpRecord):
+                    raise PluginError(f"The plugin {plugin!r} offers {given!r} for {kind}, not an OpRecord.", plugin)
+                records[kind] = _blamed(plugin, kind, given)
+        return OpTable(records) if owners else BUILTIN_RECORDS
+
+    def rules(self) -> RuleTable:
+        """The sharding rules of all plugins, whether or not they are on."""
+        return RuleTable.of(self.records())
 
 
 def sound_registry(available: Collection[PluginInfo]) -> tuple[Registry, dict[str, PluginError]]:
@@ -196,6 +209,12 @@ def sound_registry(available: Collection[PluginInfo]) -> tuple[Registry, dict[st
             if error.plugin is None:
                 raise
             failures[error.plugin] = error
+
+
+def tool(name: str) -> Any:
+    """What a plugin offers as the tool of this name, or else the built-in one."""
+    offered = sound_registry(available_plugins())[0].collect("meshpass_tools", name=name)
+    return min(offered, key=lambda pair: pair[0] == BUILTIN)[1]
 
 
 def _require_compatible(info: PluginInfo) -> None:
@@ -211,9 +230,16 @@ def _require_compatible(info: PluginInfo) -> None:
             )
 
 
-def _blamed_rule(plugin: str, function: RuleFunction) -> RuleFunction:
-    def rule(op: Op) -> Rule | None:
-        with blame(plugin, f"giving the rule of {op}"):
-            return function(op)
+def _blamed(plugin: str, kind: str, record: OpRecord) -> OpRecord:
+    """The record, with functions whose failures name the plugin."""
 
-    return rule
+    def blaming(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            with blame(plugin, f"giving the {part} of {args[0] if part == 'rule' else kind}"):
+                return function(*args)
+
+        return call
+
+    parts = {part: getattr(record, part) for part in ("rule", "flops", "decompose")}
+    blamed: dict[str, Any] = {part: blaming(part, function) for part, function in parts.items() if function}
+    return replace(record, **blamed)

@@ -13,7 +13,7 @@ from meshpass.layout import Box, DistAttr, Partial, ProcessMesh, Replicate, Shap
 class RankBuilder(Builder):
     """A builder for one rank's program, with a verb for each kind of communication.
 
-    Ranks that hold pieces of the same shapes share a program, so prefer `holds` to `rank`.
+    Ranks that hold shards of the same shapes share a program, so prefer `holds` to `rank`.
     """
 
     program: RankProgram
@@ -94,12 +94,12 @@ class RankBuilder(Builder):
         return self.create("wait", [], value.layout.mesh, value=value)
 
     def take(self, value: Value, box: Box) -> Value:
-        """A box of the local tensor, as a whole tensor on the mesh of this rank alone."""
+        """A box of the local tensor, as a full tensor on the mesh of this rank alone."""
         alone = DistAttr(ProcessMesh([self.rank], ["rank"]))
         return self.create("take", [(box_shape(box), value.dtype, alone)], alone.mesh, value=value, box=box).result
 
     def assemble(self, like: Value, dist: DistAttr, pieces: Sequence[tuple[Value, Box]]) -> Value:
-        """The local tensor of `like` under `dist`, from pieces that fill it, each with its box."""
+        """The local tensor of `like` under `dist`, from shards that fill it, each with its box."""
         values, boxes = [value for value, _ in pieces], tuple(box for _, box in pieces)
         op = self.create("assemble", [(like.shape, like.dtype, dist)], pieces=values, boxes=boxes)
         op.dist = OpDist(dist.mesh, tuple(value.layout for value in values), (dist,))

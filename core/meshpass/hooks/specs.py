@@ -46,8 +46,31 @@ class Hooks:
         """Return `ReshardFunction` objects, which move a value from one layout to another."""
 
     @hookspec
+    def meshpass_kernel_passes(self, strategy: Any) -> Iterable[Any] | None:
+        """Return `KernelPass` objects, which rewrite the calls that a rank's program has been lowered to."""
+
+    @hookspec
+    def meshpass_runtimes(self, strategy: Any, device: Any) -> Iterable[Any] | None:
+        """Return a function like the class `Runtime`, to run a rank's generated code in another way. One may be on."""
+
+    @hookspec
+    def meshpass_data_axes(self, strategy: Any) -> Iterable[str] | None:
+        """Return the names of mesh axes that the batch is split over, besides `dp`."""
+
+    @hookspec
+    def meshpass_tools(self, name: str) -> Iterable[Any] | None:
+        """Return what stands behind one of the core's tools, in the place of the built-in one.
+
+        The names are `verify` and `Report` of `auto`; `facts`, `tables` and `page` of a plan; an Engine's `profile`.
+        """
+
+    @hookspec
+    def meshpass_ops(self) -> Mapping[str, Any] | None:
+        """Return an `OpRecord` for each op kind, such as `mylib.my_op`."""
+
+    @hookspec
     def meshpass_sharding_rules(self) -> Mapping[str, Any] | None:
-        """Return a function from op to `Rule` for each op kind, such as `mylib.my_op`."""
+        """Return a function from op to `Rule` for each op kind. It is short for a record with just that rule."""
 
     @hookspec
     def meshpass_code_backends(self, strategy: Any) -> Iterable[Any] | None:

@@ -15,10 +15,8 @@ from meshpass.errors import PluginError, StrategyError, suggest
 from meshpass.hooks.registry import PluginInfo, Registry, available_plugins
 from meshpass.hooks.section import Options, Section, unknown_key
 from meshpass.hooks.strategy_file import read_strategy_file, write_strategy_file
-from meshpass.layout import ProcessMesh
-from meshpass.rules import RuleTable
-
-BATCH_AXIS = "dp"
+from meshpass.ir import OpTable
+from meshpass.layout import BATCH_AXIS, ProcessMesh
 
 
 class CoreOptions(Options):
@@ -206,9 +204,18 @@ class Strategy:
         return f"Strategy({self.to_dict()})"
 
 
-def rules_of(strategy: Strategy) -> RuleTable:
-    """The sharding rules in force: the built-in ones, and those of the plugins that are on."""
-    return strategy.registry.rules(strategy._plugins_off())
+def records_of(strategy: Strategy) -> OpTable:
+    """The records in force: the built-in ones, and those of the plugins that are on."""
+    return strategy.registry.records(strategy._plugins_off())
+
+
+def data_axes_of(strategy: Strategy) -> tuple[str, ...]:
+    """The axes that the batch is split over, first cut first: `dp`, then those that plugins add, by name."""
+    added = strategy.collect("meshpass_data_axes")
+    for plugin, axis in added:
+        if not isinstance(axis, str):
+            raise PluginError(f"The plugin {plugin!r} returns {axis!r} from meshpass_data_axes, not a name.", plugin)
+    return (BATCH_AXIS, *sorted({axis for _, axis in added} - {BATCH_AXIS}))
 
 
 def is_reserved(name: str) -> bool:

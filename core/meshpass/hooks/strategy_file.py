@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
 import os
 import re
@@ -72,12 +72,12 @@ def _text_of(file: Path) -> str:
         data = stream.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise ValueError("it is larger than 1 MB, which no strategy is")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Decoded here, not by the parsers: TOML's takes no UTF-16, and none takes the no-break space of a pasted snippet.
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not UTF-8.\n  Save it as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _depth(item: Any) -> int:

@@ -1,15 +1,15 @@
 """The program: flat SSA with dist attributes, and its builder, printer and verifier."""
 
 from meshpass.ir.builder import Builder, Cloner
-from meshpass.ir.kinds import COLLECTIVES, COMMUNICATION, EFFECTS, POINT_TO_POINT
+from meshpass.ir.kinds import COLLECTIVES, COMMUNICATION, POINT_TO_POINT
 from meshpass.ir.op import Op, OpDist, Origin, Phase, Role, Value, map_values
 from meshpass.ir.program import Exchange, Input, Job, Program, RankProgram, State
+from meshpass.ir.record import OpRecord, OpTable
 from meshpass.ir.verifier import verify
 
 __all__ = [
     "COLLECTIVES",
     "COMMUNICATION",
-    "EFFECTS",
     "POINT_TO_POINT",
     "Builder",
     "Cloner",
@@ -18,6 +18,8 @@ __all__ = [
     "Job",
     "Op",
     "OpDist",
+    "OpRecord",
+    "OpTable",
     "Origin",
     "Phase",
     "Program",

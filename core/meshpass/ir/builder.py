@@ -12,7 +12,7 @@ import torch
 from meshpass._torch import OpOverload
 from meshpass.ir.op import Op, OpDist, Origin, Phase, Role, Value
 from meshpass.ir.program import Input, Program, State
-from meshpass.ir.signature import SHAPE_ARGUMENT, infer_results, kind_of, name_arguments
+from meshpass.ir.signature import infer_results, kind_of, name_arguments
 from meshpass.layout import DistAttr, ProcessMesh, Shape
 
 ResultType = tuple[Shape, torch.dtype | None, DistAttr | None]
@@ -70,6 +70,7 @@ class Builder:
         Given a mesh, the op gets the dist attribute that takes its operands as they lie.
         """
         op = Op(kind, args, target)
+        op.table = self.program.records
         op.results = tuple(self.program.new_value(*result) for result in results)
         for value in op.results:
             value.producer = op
@@ -147,8 +148,8 @@ class Builder:
     def clone(self, op: Op, operands: Sequence[Value], shapes: Sequence[Shape] | None = None) -> Op:
         """Insert a copy of `op` on other operands, and optionally with other result shapes."""
         args = op.args_with(operands)
-        if shapes is not None and op.kind in SHAPE_ARGUMENT:
-            args[SHAPE_ARGUMENT[op.kind]] = list(shapes[0])
+        if shapes is not None and (name := op.record.shape_argument):
+            args[name] = list(shapes[0])
         shapes = [value.shape for value in op.results] if shapes is None else shapes
         results = [(shape, v.dtype, v.dist) for shape, v in zip(shapes, op.results, strict=True)]
         twin = self.create(op.kind, results, None, op.target, **args)
@@ -178,6 +179,7 @@ class Cloner:
         self._copy = copy
         copy.values_made = source.values_made
         copy.micro_batches, copy.needs_whole_update = source.micro_batches, source.needs_whole_update
+        copy.records, copy.data_axes = source.records, source.data_axes
 
     def state(self, state: State) -> Value:
         """Add a copy of `state`, and return its value."""

@@ -13,6 +13,7 @@ import torch
 
 from meshpass._torch import OpOverload
 from meshpass.errors import CompileError
+from meshpass.ir.record import BUILTIN_RECORDS, OpRecord
 from meshpass.layout import DistAttr, ProcessMesh, Shape, local_shape
 
 
@@ -87,7 +88,7 @@ class Value:
         return self.dtype is not None and (self.dtype.is_floating_point or self.dtype.is_complex)
 
     def local_shape(self, rank: int) -> Shape:
-        """The shape of the piece that `rank` holds."""
+        """The shape of the shard that `rank` holds."""
         return local_shape(self.shape, self.layout, rank)
 
     def replace_uses(self, new: Value, where: Callable[[Op], bool] | None = None) -> None:
@@ -131,6 +132,7 @@ class Op:
     Attributes:
         kind: `aten.linear` for a torch op; a bare word, such as `reshard`, for the core's own.
         target: the torch overload, if there is one.
+        table: the records of its program.
         operands: the values among the arguments, in order.
         residuals: what a differentiated op keeps for its backward ops.
         differentiated: the positions of the operands that get a gradient.
@@ -142,6 +144,7 @@ class Op:
     def __init__(self, kind: str, args: Mapping[str, Any], target: OpOverload | None = None) -> None:
         self.kind = kind
         self.target = target
+        self.table = BUILTIN_RECORDS
         self.results: tuple[Value, ...] = ()
         self.residuals: Value | None = None
         self.differentiated: tuple[int, ...] = ()
@@ -188,9 +191,18 @@ class Op:
     @property
     def is_random(self) -> bool:
         """Whether the op may draw random numbers. The tag `random.key` then says which."""
-        if self.target is None:
-            return self.kind == "function"
-        return torch.Tag.nondeterministic_seeded in self.target.tags and self._args.get("dropout_p") != 0
+        return self.record.is_random and self._args.get("dropout_p") != 0
+
+    @property
+    def record(self) -> OpRecord:
+        """What is known of ops of this kind."""
+        return self.table.of(self.kind, self.target)
+
+    @property
+    def flops(self) -> float:
+        """Its matrix arithmetic, over all ranks."""
+        count = self.record.flops
+        return count([v.shape for v in self.operands], [v.shape for v in self.results], self._args) if count else 0.0
 
     @property
     def site(self) -> str:

@@ -10,11 +10,14 @@ from typing import Literal
 import torch
 
 from meshpass.errors import CompileError
-from meshpass.ir.kinds import COMMUNICATION, EFFECTS
+from meshpass.ir.kinds import COMMUNICATION
 from meshpass.ir.op import Op, Phase, Value
 from meshpass.ir.printer import format_program
+from meshpass.ir.record import BUILTIN_RECORDS, OpTable
 from meshpass.ir.signature import written_arguments
-from meshpass.layout import DistAttr, ProcessMesh, Shape
+from meshpass.layout import BATCH_AXIS, DistAttr, ProcessMesh, Shape
+
+DEFAULT_DATA_AXES: tuple[str, ...] = (BATCH_AXIS,)
 
 
 @dataclass(eq=False)
@@ -69,6 +72,8 @@ class Program:
         mesh: the strategy's mesh, which covers every rank.
         micro_batches: how many times the `MICRO` phase runs.
         needs_whole_update: the optimizer is not element-wise, so it must not be given shards.
+        records: what is known of each kind of op, the plugins' included.
+        data_axes: the mesh axes that the batch is split over, first cut first.
     """
 
     def __init__(self, mesh: ProcessMesh) -> None:
@@ -77,6 +82,7 @@ class Program:
         self.states: dict[str, State] = {}
         self.micro_batches = 1
         self.needs_whole_update = False
+        self.records, self.data_axes = BUILTIN_RECORDS, DEFAULT_DATA_AXES
         self.values_made = 0
         # A ring through one sentinel makes insertion and removal O(1).
         self._end = Op("end", {})
@@ -170,17 +176,25 @@ class Program:
     def remove_dead_ops(self) -> None:
         """Erase every op that nothing with an effect depends on."""
         for op in reversed(self.ops):
-            # A torch op with no results is there for its effect, as an assertion is.
-            is_check = op.target is not None and not op.results
-            if op.kind not in EFFECTS and not any(value.users for value in op.defined):
+            if not self._has_effect(op) and not any(value.users for value in op.defined):
                 if op.target is not None and (written := written_arguments(op.target)):
                     raise CompileError(
                         f"{op} changes its argument {written[0][1]!r} in place, and nothing uses a result of it.\n"
-                        "  Values do not change: compute a new one, and store it with write_state.",
+                        "  Give it a record with has_effect=True, or compute a new value and use write_state.",
                         op,
                     )
-                if not is_check:
+                # A torch op with no results is there to raise, as an assertion is.
+                if op.target is None or op.results:
                     self.erase(op)
+
+    def _has_effect(self, op: Op) -> bool:
+        return op.record.has_effect
+
+    def use_records(self, records: OpTable) -> None:
+        """Have the program's ops, present and future, look their records up here."""
+        self.records = records
+        for op in self.ops:
+            op.table = records
 
     def sort_by_phase(self) -> None:
         """Put the ops in the order of their phases, keeping the order within each."""
@@ -250,6 +264,10 @@ class RankProgram(Program):
     def position(self, axis: str) -> int:
         """Where the class lies along an axis that tells classes apart, as a pipeline's does."""
         return self.mesh.index(self._rank, axis)
+
+    def _has_effect(self, op: Op) -> bool:
+        """Other ranks count on communication, even where this one has no use for its result."""
+        return op.record.has_effect or op.kind in COMMUNICATION
 
     @property
     def jobs(self) -> list[Job]:

@@ -14,11 +14,6 @@ from meshpass.ir.op import Op, Value, map_values
 from meshpass.ir.shape_cache import ShapeCache
 from meshpass.layout import Shape
 
-SHAPE_ARGUMENT = {"aten.reshape": "shape", "aten.expand": "size", "aten.full": "size"} | dict.fromkeys(
-    ("aten.rand", "aten.randn", "aten.randint"), "size"
-)
-"""The arguments that spell out the result's shape, and so must follow it when the op is split."""
-
 _results = ShapeCache[list[tuple[Shape, torch.dtype]]]()
 
 
@@ -36,6 +31,14 @@ def _declared(target: OpOverload) -> list[Any]:
 def written_arguments(target: OpOverload) -> list[tuple[int, str]]:
     """The position and name of each argument that the op changes in place."""
     return [(i, a.name) for i, a in enumerate(_declared(target)) if a.alias_info and a.alias_info.is_write]
+
+
+def mutated_by(op: Op) -> list[Value]:
+    """The operands that an op with an effect changes in place."""
+    found: list[Value] = []
+    for _, name in written_arguments(op.target) if op.target is not None and op.record.has_effect else ():
+        map_values(op[name], found.append)
+    return found
 
 
 def name_arguments(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from meshpass.errors import CompileError
-from meshpass.ir.kinds import ANY_MESH, CORE
 from meshpass.ir.op import Op, Phase, Value
 from meshpass.ir.printer import format_op
 from meshpass.ir.program import Program, RankProgram
@@ -57,7 +56,7 @@ def _type_problem(op: Op) -> str | None:
         except Exception as error:
             return f"torch rejects its operands ({error})"
         return None if inferred == declared else f"it gives {inferred}, but its results say {declared}"
-    if op.kind not in CORE:
+    if "." in op.kind or op.kind not in op.table.records:
         return "no such kind of op exists"
     pairs: list[tuple[Value, Value]] = []
     if op.kind == "write_state":
@@ -84,7 +83,7 @@ def _layout_problem(op: Op) -> str | None:
     for value, dist in zip((*op.operands, *op.results), (*op.dist.operands, *op.dist.results), strict=True):
         if problem := dist.problem(value.shape):
             return f"{value} cannot lie as {dist}: {problem}"
-        if op.kind not in ANY_MESH and dist.mesh != op.dist.mesh:
+        if not op.record.spans_meshes and dist.mesh != op.dist.mesh:
             return f"it runs on {op.dist.mesh} but takes or gives {value} on {dist.mesh}"
     for value, dist in zip(op.results, op.dist.results, strict=True):
         if value.dist != dist:

@@ -1,8 +1,9 @@
 """Meshes, placements, dist attributes, and which elements a rank holds."""
 
-from meshpass.layout.dist_attr import DistAttr
+from meshpass.layout.dist_attr import BATCH_AXIS, DistAttr, in_cutting_order
 from meshpass.layout.mesh import ProcessMesh
-from meshpass.layout.pieces import (
+from meshpass.layout.placement import Partial, PerRank, Placement, Replicate, Shard, parse_placement
+from meshpass.layout.shards import (
     Box,
     Cut,
     Shape,
@@ -13,19 +14,20 @@ from meshpass.layout.pieces import (
     chunk,
     equivalent,
     held_box,
-    largest_piece,
+    largest_shard,
     local_factors,
     local_shape,
     overlap,
 )
-from meshpass.layout.placement import Partial, Placement, Replicate, Shard, parse_placement
 from meshpass.layout.spec import Spec, resolve_spec
 
 __all__ = [
+    "BATCH_AXIS",
     "Box",
     "Cut",
     "DistAttr",
     "Partial",
+    "PerRank",
     "Placement",
     "ProcessMesh",
     "Replicate",
@@ -39,7 +41,8 @@ __all__ = [
     "chunk",
     "equivalent",
     "held_box",
-    "largest_piece",
+    "in_cutting_order",
+    "largest_shard",
     "local_factors",
     "local_shape",
     "overlap",

@@ -9,15 +9,23 @@ from itertools import combinations
 
 from meshpass.errors import LayoutError
 from meshpass.layout.mesh import ProcessMesh
-from meshpass.layout.placement import Partial, Placement, Replicate, Shard
+from meshpass.layout.placement import Partial, PerRank, Placement, Replicate, Shard
+
+BATCH_AXIS = "dp"
+
+
+@lru_cache(maxsize=1024)
+def in_cutting_order(axes: tuple[str, ...]) -> tuple[str, ...]:
+    """The order in which the compiler treats axes, so that a mesh's own order decides only who is a neighbour."""
+    return tuple(sorted(axes, key=lambda axis: (axis != BATCH_AXIS, axis)))
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class DistAttr:
     """How one tensor lies on a mesh.
 
-    Several axes may shard one factor, each cutting the previous one's piece. `order` lists the
-    sharding axes first cut first, and defaults to mesh order. An axis of length 1 always replicates.
+    Several axes may shard one factor, each cutting the previous one's shard. `order` lists the sharding axes, first
+    cut first, and defaults to mesh order. An axis of length 1 always replicates.
     """
 
     mesh: ProcessMesh
@@ -73,8 +81,13 @@ class DistAttr:
         return tuple(axis for axis, placement in self.items() if isinstance(placement, Partial))
 
     @property
+    def per_rank_axes(self) -> tuple[str, ...]:
+        """Those of `partial_axes` that a per-rank region has taken over."""
+        return tuple(axis for axis in self.partial_axes if isinstance(self[axis], PerRank))
+
+    @property
     def is_whole(self) -> bool:
-        """Whether every rank of the mesh holds the whole tensor."""
+        """Whether every rank of the mesh holds the full tensor."""
         return all(isinstance(placement, Replicate) for placement in self.placements)
 
     def replace(self, axis: str, placement: Placement) -> DistAttr:
@@ -110,7 +123,7 @@ def _problem(dist: DistAttr, shape: tuple[int, ...]) -> str | None:
     for first, second in combinations(shards, 2):
         if first != second and not first.disjoint_from(second, shape):
             return f"{first} and {second} cut factors that overlap without being the same"
-    reductions = {p.op.replace("avg", "sum") for p in dist.placements if isinstance(p, Partial)}
+    reductions = {p.op.replace("avg", "sum") for p in dist.placements if isinstance(p, Partial)} - {"none"}
     if len(reductions) > 1:
         return f"the reductions {' and '.join(sorted(reductions))} do not commute"
     return None

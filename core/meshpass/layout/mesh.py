@@ -16,7 +16,7 @@ from meshpass.errors import LayoutError, suggest
 class ProcessMesh:
     """An immutable grid of ranks, as in `ProcessMesh([[0, 1], [2, 3]], ["dp", "mp"])`.
 
-    Ids may come in any order. The pieces of a tensor follow position in the grid, not rank number.
+    Ids may come in any order. The shards of a tensor follow position in the grid, not rank number.
     """
 
     __slots__ = ("_coordinates", "_grid", "_hash", "dim_names", "ranks", "shape")

@@ -20,7 +20,7 @@ class Replicate:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Shard:
-    """Each rank holds a piece: `dim` is seen as `[outer, n, inner]` and `n` is cut as `torch.chunk` does.
+    """Each rank holds a shard: `dim` is seen as `[outer, n, inner]` and `n` is cut as `torch.chunk` does.
 
     `outer=3` splits each third of a fused QKV weight; `inner=head_size` keeps heads whole.
     """
@@ -58,6 +58,19 @@ class Partial:
 
     def __repr__(self) -> str:
         return f"Partial({self.op})"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class PerRank(Partial):
+    """Inside a per-rank region: each rank holds a tensor of its own, and nothing combines them."""
+
+    op: str = "none"
+
+    def __post_init__(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return "PerRank()"
 
 
 Placement = Replicate | Shard | Partial

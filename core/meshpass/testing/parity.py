@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshpass.capture import Batch, Subject
+from meshpass.capture import Batch, CapturedModule
+from meshpass.distributed import launch, simulate
 from meshpass.engine import Engine, Plan
 from meshpass.hooks import Strategy
-from meshpass.runtime import launch, simulate
 
 Job = tuple[nn.Module, Callable[..., torch.Tensor] | None, torch.optim.Optimizer]
 Record = dict[str, torch.Tensor]
@@ -59,7 +59,9 @@ def _reference(make: Callable[[], Job], batches: Sequence[Any], max_norm: float 
     for step, batch in enumerate(batches):
         parsed = Batch.of(batch)
         optimizer.zero_grad()
-        value = Subject(model, loss).compute_loss(parsed.with_tensors([t.clone() for t in parsed.tensors]).unflatten())
+        value = CapturedModule(model, loss).compute_loss(
+            parsed.with_tensors([t.clone() for t in parsed.tensors]).unflatten()
+        )
         value.backward()
         record[f"loss of step {step}"] = value.detach().double()
         record[f"gradient norm of step {step}"] = nn.utils.clip_grad_norm_(parameters, max_norm or torch.inf).double()

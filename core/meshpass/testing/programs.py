@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
+from meshpass.codegen import Executable, Runtime, generate
 from meshpass.compiler.complete import complete
 from meshpass.compiler.differentiate import differentiate
 from meshpass.compiler.micro_batches import as_one_micro_batch
 from meshpass.compiler.partition import groups_of
 from meshpass.compiler.pass_runner import Passes, settle
+from meshpass.distributed import SimulatedCommunicator, current_world
 from meshpass.errors import MeshpassError
 from meshpass.hooks import Context, Strategy
 from meshpass.ir import Builder, Phase, Program, RankProgram, Role, Value
 from meshpass.layout import DistAttr, Placement, ProcessMesh, box_index, held_box
-from meshpass.runtime import Executable, Runtime, SimulatedWorld, current_world, generate
 
 
 class ProgramBuilder(Builder):
@@ -33,13 +34,13 @@ class ProgramBuilder(Builder):
         return DistAttr(self.program.mesh, placements)
 
     def state(self, name: str, like: torch.Tensor, dist: DistAttr | None = None, *, trainable: bool = False) -> Value:
-        """Add a state with the shape and dtype of `like`, whole by default. `run_program` takes its pieces."""
+        """Add a state with the shape and dtype of `like`, whole by default. `run_program` takes its shards."""
         state = self.program.add_state(name, dist or self.layout(), initial=like)
         state.trainable = trainable
         return state.value
 
     def keep(self, value: Value, name: str) -> None:
-        """Write `value`, as it lies, to a new state, where a test can read each rank's piece."""
+        """Write `value`, as it lies, to a new state, where a test can read each rank's shard."""
         like = torch.zeros(value.shape, dtype=value.dtype)
         self.write_state(self.program.add_state(name, value.layout, initial=like), value)
 
@@ -47,7 +48,7 @@ class ProgramBuilder(Builder):
 def compile_program(program: Program, strategy: Mapping[str, Any] | None = None) -> dict[int, RankProgram]:
     """Complete, partition, run the post passes on and check a program of states and ops. It is changed.
 
-    If a state is `trainable`, the output `loss` is differentiated, and the whole gradient of each such
+    If a state is `trainable`, the output `loss` is differentiated, and the full gradient of each such
     state becomes the output `gradient:NAME`.
     """
     chosen = Strategy(strategy)
@@ -75,7 +76,7 @@ def run_program(programs: Mapping[int, RankProgram], states: Mapping[str, torch.
     return runtime.finish_step()
 
 
-def local_piece(whole: torch.Tensor, dist: DistAttr, rank: int | None = None) -> torch.Tensor:
+def local_shard(whole: torch.Tensor, dist: DistAttr, rank: int | None = None) -> torch.Tensor:
     """A copy of the elements that `rank`, by default this one, holds of `whole`."""
     box = held_box(tuple(whole.shape), dist, this_rank() if rank is None else rank)
     return whole[box_index(box)].clone(memory_format=torch.contiguous_format)
@@ -89,6 +90,6 @@ def this_rank() -> int:
 def received_bytes() -> Counter[str]:
     """The bytes that this simulated rank has received so far, by kind of op, as ring algorithms move them."""
     world = current_world("cpu")
-    if not isinstance(world, SimulatedWorld):
+    if not isinstance(world, SimulatedCommunicator):
         raise MeshpassError("Only simulated ranks count their bytes.\n  Call this inside simulate.")
     return Counter({kind: count for kind, count in world.received.items() if count})

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from meshpass._torch import tree_leaves
-from meshpass.capture import Batch, Subject, capture
+from meshpass.capture import Batch, CapturedModule, capture
+from meshpass.distributed import current_world, simulate
 from meshpass.hooks import Strategy
 from meshpass.ir import Builder, Op, OpDist, Program
 from meshpass.ir.builder import copy_program
 from meshpass.layout import DistAttr, Partial, ProcessMesh
-from meshpass.rules import Choice, PassPartial, Rule, Split
-from meshpass.runtime import current_world, simulate
+from meshpass.ops import Choice, PassPartial, Rule, Split
 from meshpass.testing.programs import compile_program, run_program
 
 _AXIS = "x"
@@ -24,7 +24,7 @@ _AXIS = "x"
 def check_rules(fn: Callable[..., Any], *tensors: torch.Tensor, ranks: int = 4, tolerance: float = 1e-9) -> set[str]:
     """Run each op of `fn(*tensors)` under each choice of its rule, forward and backward, against PyTorch.
 
-    Use float64, and sizes such as 5 and 3 that leave short and empty pieces on four ranks. Floating-point
+    Use float64, and sizes such as 5 and 3 that leave short and empty shards on four ranks. Floating-point
     tensors get gradients. Returns the kinds of the ops that were split in at least one way.
     """
     model = _Probe(fn, tensors)
@@ -35,7 +35,9 @@ def check_rules(fn: Callable[..., Any], *tensors: torch.Tensor, ranks: int = 4, 
         loss.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     expected |= {f"gradient:{name}": gradient for name, gradient in gradients.items()}
-    captured = capture(Subject(model, None), Batch.of(torch.zeros(1)), gradients, mesh, torch.device("cpu")).program
+    captured = capture(
+        CapturedModule(model, None), Batch.of(torch.zeros(1)), gradients, mesh, torch.device("cpu")
+    ).program
     captured.inputs.clear()
     values |= {name: state.initial for name, state in captured.states.items() if state.initial is not None}
     checked = set()

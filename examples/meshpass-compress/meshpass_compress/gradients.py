@@ -22,7 +22,7 @@ class CompressGradients(PrePass):
 
     name = "compress.gradients"
     when = "step"  # By then backward is there, and each value has its layout.
-    after = ("amp.gradients", "sharding")  # They rewrite the same reshards, if they are on.
+    after = ("layouts final",)  # Earlier passes may rewrite the same reshards.
 
     options: CompressSection
 

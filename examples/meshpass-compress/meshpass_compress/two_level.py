@@ -6,7 +6,7 @@ from meshpass.plugin import DistAttr, Partial, RankBuilder, Replicate, ReshardFu
 
 
 class TwoLevelSum(ReshardFunction):
-    """Scatter along the inner axis, sum each piece along the outer one, and gather again."""
+    """Scatter along the inner axis, sum each shard along the outer one, and gather again."""
 
     name = "compress.two_level"
 

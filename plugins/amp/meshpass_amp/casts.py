@@ -11,19 +11,14 @@ from meshpass.plugin import Builder, Context, Op, PrePass, ProcessMesh, Program,
 from meshpass_amp.policy import CASTABLE, Precision, choose_precisions
 from meshpass_amp.section import AmpSection
 
-_VIEWS = {"annotate"} | {
-    f"aten.{name}" for name in "reshape permute expand slice select unbind split split_with_sizes detach".split()
-}
-_PROMOTE_THEMSELVES = ("aten.add", "aten.sub", "aten.mul", "aten.div")
-
 
 @dataclass(frozen=True)
 class InsertCasts(PrePass):
     """Gives each op its operands in the precision that it is to run in."""
 
     name = "amp"
-    after = ("mpu",)
-    before = ("recompute.regions", "pipeline.stages")
+    after = ("layouts asked",)
+    before = ("precision chosen",)
 
     options: AmpSection
 
@@ -50,7 +45,8 @@ class _Caster:
         self._weights = [state.value for state in program.states.values() if state.kind == "parameter"]
         self._weight_views = set(self._weights)
         for op in program.ops:
-            if op.kind in _VIEWS and op.operands[0] in self._weight_views:
+            is_view = op.record.is_view and len(op.operands) == 1 and op.results[0].dtype is op.operands[0].dtype
+            if is_view and op.operands[0] in self._weight_views:
                 self._weight_views.update(op.results)
         self._casts: dict[tuple[Value, torch.dtype, ProcessMesh | None], Value] = {}
 
@@ -71,7 +67,7 @@ class _Caster:
         for weight, casts in widened.items():
             weight.dtype = torch.float32
             for user in sorted(weight.users, key=position.__getitem__):
-                if user.kind != "aten._to_copy":
+                if not user.record.is_cast:
                     user.set_operands([self._cast(v, self._low, user) if v is weight else v for v in user.operands])
             for cast in casts:
                 cast.replace_uses(weight)
@@ -93,7 +89,7 @@ class _Caster:
             return [self._captured[value] for value in op.operands]
         if precision is not Precision.FOLLOW:
             common = self._low if precision is Precision.LOW else torch.float32
-        elif op.kind in _PROMOTE_THEMSELVES:
+        elif op.record.promotes:
             # As in torch, a 0-d tensor does not widen a larger one. Without a cast, backward keeps the narrow operand.
             common = _widest([value for value in floats if value.shape] or floats)
             floats = [value for value in floats if value in self._weight_views and common is torch.float32]

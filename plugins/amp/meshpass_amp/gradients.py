@@ -18,7 +18,7 @@ class RetypeGradients(PrePass):
 
     name = "amp.gradients"
     when = "step"
-    before = ("amp.scaling", "recompute", "sharding", "pipeline.transfers")
+    before = ("gradients formed",)
 
     options: AmpSection
 
@@ -45,7 +45,7 @@ class RetypeGradients(PrePass):
 def _spell_out_backward_casts(program: Program) -> None:
     """The backward of a cast is a cast. Without residuals, other passes are free to move the forward one."""
     for op in program.find("backward"):
-        if op["of"] == "aten._to_copy" and op.result.dtype in CASTABLE and op["cotangents"][0].dtype in CASTABLE:
+        if op.table.of(op["of"]).is_cast and op.result.dtype in CASTABLE and op["cotangents"][0].dtype in CASTABLE:
             (cotangent,), forward = op["cotangents"], op["residuals"].producer
             if cotangent.dist == op.result.dist:
                 op.result.replace_uses(Builder(program).before(op).cast(cotangent, op.result.tensor_dtype))
@@ -65,7 +65,7 @@ def _add_masters(program: Program, update: Op) -> None:
             updated.replace_uses(rounded)
             if weight.kind == "parameter":
                 builder.write_state(weight, rounded)
-            else:  # A whole copy that only the update used, whose place the master takes.
+            else:  # A full copy that only the update used, whose place the master takes.
                 del program.states[weight.name]
     update.set_args(parameters=parameters)
 
@@ -101,6 +101,6 @@ def _retype_tail(
 
 def _before_widening(term: Value, dtype: torch.dtype) -> Value:
     cast = term.producer
-    if cast is not None and cast.kind == "aten._to_copy" and term.dtype is torch.float32:
+    if cast is not None and cast.record.is_cast and term.dtype is torch.float32:
         return cast.operands[0] if cast.operands[0].dtype is dtype else term
     return term

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from meshpass.plugin import Op, Program, StrategyError, suggest
-from meshpass_amp.op_lists import WHITE, is_black, names_of
+from meshpass_amp.op_lists import names_of
 from meshpass_amp.section import AmpSection
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -32,7 +32,7 @@ def choose_precisions(program: Program, options: AmpSection) -> dict[Op, Precisi
     reported = set(program.upstream(list(program.outputs.values())))
 
     def choose(op: Op) -> Precision:
-        if op.kind in ("accumulate", "output"):
+        if op.target is None and op.record.precision == "full":
             return Precision.FULL
         # Positions, masks and the upkeep of buffers cost little, and rounding them does harm.
         if op not in reported or from_weights.isdisjoint(op.operands):
@@ -53,20 +53,19 @@ def _by_list(op: Op, options: AmpSection) -> Precision:
             return Precision.FULL
         if listed in options.custom_white_list:
             return Precision.LOW
-    if name in WHITE:
+    if op.record.precision == "low":
         return Precision.LOW
-    if is_black(name) or is_black(call) or op.tags.get("autocast.float32"):
+    if "full" in (op.record.precision, op.table.of(f"aten.{call}").precision) or op.tags.get("autocast.float32"):
         return Precision.FULL
-    # Nothing says that another library's op has a half-precision kernel, unless it stands in for one of ATen's.
-    return Precision.FOLLOW if hasattr(torch.ops.aten, op.kind.rpartition(".")[2]) else Precision.AS_CAPTURED
+    return Precision.FOLLOW if op.record.precision else Precision.AS_CAPTURED
 
 
 def _has_fixed_dtypes(op: Op) -> bool:
     """Autograd functions, reinterpreted bits, and arithmetic in float64 or on complex numbers."""
     if op.target is None:
-        return op.kind not in ("annotate", "reshard")
+        return op.record.precision is None
     wide = any(value.is_differentiable and value.dtype not in CASTABLE for value in (*op.operands, *op.results))
-    return wide or op.target is torch.ops.aten.view.dtype
+    return wide or (op.record.is_view and op.results[0].dtype is not op.operands[0].dtype)
 
 
 def _has_number_beyond(op: Op, limit: float) -> bool:

@@ -25,7 +25,8 @@ class ScaleLoss(PrePass):
 
     name = "amp.scaling"
     when = "step"
-    before = ("recompute", "sharding", "pipeline.transfers")
+    after = ("gradients formed",)
+    before = ("update formed",)
 
     options: AmpSection
 

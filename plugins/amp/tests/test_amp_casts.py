@@ -302,19 +302,6 @@ def test_evaluating_first_costs_the_masters_no_precision():
     assert "amp stores 1 untrained weights" in str(engine.plan(rows()))
 
 
-def test_emulated_kernels_are_widened_but_backward_is_handed_halves(monkeypatch):
-    def step(emulated):
-        monkeypatch.setattr("meshpass.runtime.half_kernels._emulated_dtypes", lambda: emulated)
-        engine = auto.Engine(*decoder(), strategy={"amp": {}, "accumulate_steps": 2})
-        lines = engine.plan(TOKENS[0]).source().splitlines()
-        handed = sum(line.lstrip().startswith("frame[") for line in lines)
-        return sum(".float()" in line for line in lines), handed, movement(decoder, TOKENS[:1], {"amp": {}})[1]
-
-    native, widened = step(set()), step({BF16})
-    assert native[0] == 0 < widened[0] and native[1] == widened[1]
-    assert distance(widened[2], native[2]) < 2**-7
-
-
 def test_spellings():
     strategy = auto.Strategy({"amp": {"dtype": "FP16", "level": "O2"}})
     assert (strategy.amp.low, strategy.amp.level) == (FP16, "o2")

@@ -42,7 +42,7 @@ class MpuSection(Section):
     include: list[str] = Field(default_factory=list)
     """Globs over module or parameter names; if any are given, only these weights are split."""
     exclude: list[str] = Field(default_factory=list)
-    """Globs over module or parameter names whose weights stay whole."""
+    """Globs over module or parameter names whose weights stay replicated."""
 
 
 @hookimpl

@@ -117,7 +117,7 @@ class Graph:
         return ours == theirs
 
     def follow(self, known: Mapping[Value, Shard], count: int) -> dict[Value, Shard]:
-        """`known`, and the shards of the values that ops can compute from those `count` pieces as they lie."""
+        """`known`, and the shards of the values that ops can compute from those `count` shards as they lie."""
         shards = dict(known)
         for op in self.program.ops:
             if shards.keys().isdisjoint(op.operands) or (rule := self.rules.rule(op)) is None:

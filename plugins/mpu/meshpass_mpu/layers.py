@@ -27,13 +27,13 @@ def _moved(x: Tensor, placement: Placement) -> Tensor:
 
 
 def split(x: Tensor, dim: int = -1) -> Tensor:
-    """`x`, of which each `mp` rank keeps a piece along `dim`."""
+    """`x`, of which each `mp` rank keeps a shard along `dim`."""
     x.size(dim)  # A dim that it lacks is an error with or without a mesh.
     return _moved(x, Shard(dim))
 
 
 def gather(x: Tensor) -> Tensor:
-    """`x`, with its pieces joined on every `mp` rank."""
+    """`x`, with its shards joined on every `mp` rank."""
     return _moved(x, Replicate())
 
 
@@ -68,8 +68,8 @@ class RowParallelLinear(nn.Linear):
         self.input_is_parallel = input_is_parallel
 
     def forward(self, input: Tensor) -> Tensor:
-        pieces = _lying(input, Shard(-1)) if self.input_is_parallel else split(input)
-        return F.linear(pieces, _lying(self.weight, Shard(1)), self.bias)
+        shards = _lying(input, Shard(-1)) if self.input_is_parallel else split(input)
+        return F.linear(shards, _lying(self.weight, Shard(1)), self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, input_is_parallel={self.input_is_parallel}"

@@ -24,7 +24,7 @@ class Region:
 
     Attributes:
         splits: what each op does along the axis.
-        sliced: values that are computed whole, of which each rank then takes its piece.
+        sliced: values that are computed whole, of which each rank then takes its shard.
         shared: hidden values that every rank needs whole, such as keys that serve several query heads.
         gathered: the columns whose result is cut into parts in a way that no shard follows.
         met_factors: the split dim was somewhere a product, such as heads x head size.
@@ -151,7 +151,7 @@ def region_ending_at(graph: Graph, row: Projection, taken: Container[Op]) -> Reg
 def _tries(row: Projection, ranks: int) -> Iterator[tuple[Split, bool]]:
     """Finest first: features, heads, groups of heads, then the heads within each group.
 
-    Only if none of these has a piece for every rank are repeated key heads sliced, or ranks left idle.
+    Only if none of these has a shard for every rank are repeated key heads sliced, or ranks left idle.
     """
     ways = [
         (Split(name, outer, inner), size // (outer * inner))
@@ -161,8 +161,8 @@ def _tries(row: Projection, ranks: int) -> Iterator[tuple[Split, bool]]:
         if outer * inner < size
     ]
     for slices_copies in (False, True):
-        yield from ((split, slices_copies) for split, pieces in ways if pieces >= ranks)
-    yield from ((split, False) for split, pieces in sorted(ways, key=lambda way: -way[1]) if pieces < ranks)
+        yield from ((split, slices_copies) for split, shards in ways if shards >= ranks)
+    yield from ((split, False) for split, shards in sorted(ways, key=lambda way: -way[1]) if shards < ranks)
 
 
 def _divisors(number: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Listing in the plan what stays whole."""
+"""Listing in the plan what stays replicated."""
 
 from __future__ import annotations
 

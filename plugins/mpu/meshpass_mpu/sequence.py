@@ -13,7 +13,7 @@ from meshpass.plugin import (
     ReshardFunction,
     Shard,
     Value,
-    largest_piece,
+    largest_shard,
 )
 from meshpass_mpu.graph import AXIS, Graph, Projection, asked_of
 
@@ -29,7 +29,7 @@ class ScatterSums(ReshardFunction):
         return src.replace(AXIS, dst[AXIS]) == dst
 
     def cost(self, src: DistAttr, dst: DistAttr, value: Value) -> float:
-        return largest_piece(value.shape, dst) * (dst.mesh.size(AXIS) - 1) * value.tensor_dtype.itemsize
+        return largest_shard(value.shape, dst) * (dst.mesh.size(AXIS) - 1) * value.tensor_dtype.itemsize
 
     def reshard(self, builder: RankBuilder, src: DistAttr, dst: DistAttr, value: Value) -> Value:
         return builder.change_axis(value, AXIS, dst)

@@ -26,6 +26,7 @@ class SplitModel(PrePass):
     """
 
     name = "mpu"
+    before = ("layouts asked",)
 
     include: tuple[str, ...]
     exclude: tuple[str, ...]

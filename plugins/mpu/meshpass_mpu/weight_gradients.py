@@ -17,7 +17,7 @@ class DelayWeightGradients(PrePass):
 
     name = "mpu.weight_gradients"
     when = "step"
-    before = ("amp.scaling", "recompute", "sharding", "pipeline.transfers")
+    before = ("gradients formed",)
 
     def apply(self, program: Program, context: Context) -> None:
         since_last: list[Op] = []

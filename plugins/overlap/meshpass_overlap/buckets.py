@@ -8,11 +8,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from meshpass.plugin import COLLECTIVES, Context, Op, Phase, PostPass, RankBuilder, RankProgram
-from meshpass_overlap.merging import RELABELS, bucket_key, merge, nbytes_of
+from meshpass_overlap.merging import bucket_key, merge, nbytes_of, relabels
+from meshpass_overlap.ordering import may_move, order_collectives
 from meshpass_overlap.prefetch import stream_weights, weight_gathers
 from meshpass_overlap.sizes import Sizes
 from meshpass_overlap.streams import stream_gradients
-from meshpass_overlap.waves import may_move, sort_into_waves
 from meshpass_overlap.weight_gradients import delay_weight_gradients
 
 
@@ -21,6 +21,7 @@ class BucketCollectives(PostPass):
     """Collectives of one kind, group and dtype become one, with work between each start and its wait."""
 
     name = "overlap"
+    after = ("schedule fixed",)
 
     bucket_size: int | None
     prefetch_limit: int | None
@@ -31,7 +32,7 @@ class BucketCollectives(PostPass):
         delay_weight_gradients(program, set(gathers))
         streamed = stream_weights(program, gathers, sizes)
         streamed |= stream_gradients(program, sizes, weights_are_whole=not streamed)
-        sort_into_waves(program)
+        order_collectives(program)
         _hoist_casts(program)
         alike: dict[Hashable, list[Op]] = defaultdict(list)
         for op in program.find("all_reduce", "all_gather", "reduce_scatter"):
@@ -55,7 +56,7 @@ def _hoist_casts(program: RankProgram) -> None:
         last = total
         while len(last.result.users) == 1:
             (user,) = last.result.users
-            if user.kind not in RELABELS or user.phase is not Phase.AFTER or not _leads_to_reduction(program, user):
+            if not relabels(user) or user.phase is not Phase.AFTER or not _leads_to_reduction(program, user):
                 break
             user.job = total.job
             program.insert(user, last.next)
@@ -63,7 +64,7 @@ def _hoist_casts(program: RankProgram) -> None:
 
 
 def _leads_to_reduction(program: RankProgram, op: Op) -> bool:
-    if op.kind in RELABELS:
+    if relabels(op):
         return any(_leads_to_reduction(program, user) for user in op.result.users)
     return op.kind != "all_gather" and may_move(program, op)
 

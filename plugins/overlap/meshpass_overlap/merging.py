@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from meshpass.plugin import Op, RankBuilder, largest_piece
+from meshpass.plugin import Op, RankBuilder, largest_shard
 
-RELABELS = ("alias", "aten._to_copy")
-"""Ops that only change the layout's name or the dtype, and so can go wherever their operand does."""
+
+def relabels(op: Op) -> bool:
+    """Whether the op only changes the layout's name or the dtype, and so can go wherever its operand does."""
+    return op.kind == "alias" or op.record.is_cast
 
 
 def bucket_key(op: Op) -> Hashable:
@@ -18,9 +20,9 @@ def bucket_key(op: Op) -> Hashable:
 
 
 def nbytes_of(op: Op) -> int:
-    """By the largest piece, not this rank's, so that ranks with short pieces draw the same buckets."""
+    """By the largest shard, not this rank's, so that ranks with short shards draw the same buckets."""
     whole_side = op.results if op.kind == "all_gather" else op.operands
-    return sum(largest_piece(value.shape, value.layout) * value.tensor_dtype.itemsize for value in whole_side)
+    return sum(largest_shard(value.shape, value.layout) * value.tensor_dtype.itemsize for value in whole_side)
 
 
 def merge(builder: RankBuilder, members: list[Op]) -> Op:

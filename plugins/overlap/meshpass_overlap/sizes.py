@@ -15,7 +15,7 @@ _BUCKETS_IN_BACKWARD = 8
 """The last bucket has no work to hide behind, so it should be a small part of the gradients."""
 
 _BUCKETS_IN_A_STREAM = 16
-"""Two are whole at a time, and a small model should save memory too."""
+"""Two are gathered at a time, and a small model should save memory too."""
 
 _MOST_OF_A_STREAM = 0.55
 """Packing copies a bucket, so a single one would hold every gradient twice. Just over half makes two."""
@@ -45,6 +45,6 @@ class Sizes:
         return self.largest if self.is_chosen else suitable
 
     def of_stream(self, total: int, saves_memory: bool) -> float:
-        """For a job that streams `total` bytes. Beside whole weights, small buckets save no memory to speak of."""
+        """For a job that streams `total` bytes. Beside full weights, small buckets save no memory to speak of."""
         least = min(self.worth_a_call, max(total * _MOST_OF_A_STREAM, self.worth_a_call / 4))
         return min(self.largest, max(total / _BUCKETS_IN_A_STREAM, 0 if saves_memory else least))

@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
 from meshpass.plugin import Op, Phase, RankBuilder, RankProgram
-from meshpass_overlap.merging import RELABELS, bucket_key, merge, nbytes_of
+from meshpass_overlap.merging import bucket_key, merge, nbytes_of, relabels
+from meshpass_overlap.ordering import may_move
 from meshpass_overlap.sizes import Sizes
-from meshpass_overlap.waves import may_move
 
 _NEARLY_EMPTY = 1 / 8
 
@@ -19,7 +19,7 @@ _NEARLY_EMPTY = 1 / 8
 def stream_gradients(program: RankProgram, sizes: Sizes, weights_are_whole: bool) -> set[Op]:
     """Put off summing each bucket of shards until the next is ready to start. Returns the buckets.
 
-    The sum is what waits for the bucket, and the wait is what frees its whole gradients.
+    The sum is what waits for the bucket, and the wait is what frees its full gradients.
     """
     sums = {op: tail for op in in_micro_batch(program, "reduce_scatter") if (tail := _way_to_sum(op))}
     made = set()
@@ -65,7 +65,7 @@ def _way_to_sum(op: Op) -> list[Op]:
     way = [op]
     while len(way[-1].results) == 1 and len(way[-1].result.users) == 1:
         (user,) = way[-1].result.users
-        if user.job != op.job or user.kind not in (*RELABELS, "accumulate"):
+        if user.job != op.job or not (relabels(user) or user.kind == "accumulate"):
             break
         way.append(user)
         if user.kind == "accumulate":

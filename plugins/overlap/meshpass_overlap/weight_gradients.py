@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from meshpass.plugin import COMMUNICATION, Op, Phase, RankProgram
-from meshpass_overlap.waves import may_move
+from meshpass_overlap.ordering import may_move
 
 _MOST_DELAYED = 4
 """A delayed gradient holds on to its operands. This many is an attention block's worth."""

@@ -8,7 +8,7 @@ from torch import nn
 import meshpass_overlap
 from meshpass import auto
 from meshpass.plugin import Builder, DistAttr, Partial, ProcessMesh, Program, ReshardFunction, Shard, hookimpl
-from meshpass.testing import assert_equals_reference, compile_program, local_piece, only_plugins, run_program, simulate
+from meshpass.testing import assert_equals_reference, compile_program, local_shard, only_plugins, run_program, simulate
 from meshpass_overlap.sizes import Sizes
 
 LAYER_BYTES = (4 * 4 + 4) * 8
@@ -124,10 +124,10 @@ def test_only_like_collectives_share_a_bucket_and_uneven_pieces_survive():
     assert found == [("all_gather", 2)] * 2 + [("all_reduce", 1)] * 4 + [("reduce_scatter", 2)] * 2
 
     def run():
-        states = {f"src{i}": local_piece(tensor, src) for i, (src, _, tensor) in enumerate(cases)}
-        states |= {f"dst{i}": local_piece(-tensor, dst) for i, (_, dst, tensor) in enumerate(cases)}
+        states = {f"src{i}": local_shard(tensor, src) for i, (src, _, tensor) in enumerate(cases)}
+        states |= {f"dst{i}": local_shard(-tensor, dst) for i, (_, dst, tensor) in enumerate(cases)}
         run_program(programs, states)
         for i, (src, dst, tensor) in enumerate(cases):
-            assert torch.equal(states[f"dst{i}"], local_piece(tensor, dst) * (4 if src == summed else 1))
+            assert torch.equal(states[f"dst{i}"], local_shard(tensor, dst) * (4 if src == summed else 1))
 
     simulate(run, 4)

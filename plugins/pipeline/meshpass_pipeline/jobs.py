@@ -44,7 +44,7 @@ class OrderJobs(PostPass):
     """Puts each op in its job, and the jobs in the schedule's order."""
 
     name = "pipeline.schedule"
-    before = ("overlap",)
+    before = ("schedule fixed",)
 
     def apply(self, program: RankProgram, context: Context) -> None:
         pipeline = Pipeline(program, context.strategy)

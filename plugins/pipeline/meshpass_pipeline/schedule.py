@@ -43,7 +43,7 @@ class Timeline:
     Attributes:
         positions: the position along `pp` of each stage.
         apart: the stages that run their weight gradients as work of their own.
-        end: the tick at which each piece of work is over.
+        end: the tick at which each shard of work is over.
     """
 
     def __init__(self, name: str, lists: Sequence[Sequence[Work]], micro_batches: int, trains: bool = True) -> None:
@@ -94,7 +94,7 @@ class Timeline:
         return Work(kind, stage + 1, micro) if stage + 1 < len(self.positions) else Work("forward", stage, micro)
 
     def ticks(self, work: Work) -> int:
-        """How long a piece of work takes."""
+        """How long a shard of work takes."""
         return 2 if work.kind == "backward" and work.stage not in self.apart else 1
 
     def _play(self) -> None:

@@ -34,7 +34,8 @@ class AssignStages(PrePass):
     """Cuts the forward ops into stages. Backward ops inherit theirs, and the core finds what has to cross."""
 
     name = "pipeline.stages"
-    after = ("mpu", "amp", "recompute.regions")
+    after = ("regions marked",)
+    before = ("stages assigned",)
 
     split_points: Sequence[str] | None
 

@@ -49,7 +49,8 @@ class RouteTransfers(PrePass):
 
     name = "pipeline.transfers"
     when = "step"
-    after = ("amp.scaling", "recompute", "sharding")
+    after = ("layouts final",)
+    before = ("transfers placed",)
 
     def apply(self, program: Program, context: Context) -> None:
         pipeline = Pipeline(program, context.strategy)
@@ -157,9 +158,9 @@ def _cross_in_one_layout(program: Program, op: Op, functions: Sequence[ReshardFu
 
 
 def _wire_layout(value: Value, dst: DistAttr) -> DistAttr:
-    """Pieces cross as they lie. What the receiver only wants a piece of, or is alike along `mp`, is sliced."""
+    """Shards cross as they lie. What the receiver only wants a shard of, or is alike along `mp`, is sliced."""
     wire = value.layout
-    for axis in sorted(wire.mesh.dim_names, key=lambda axis: axis != BATCH_AXIS):
+    for axis in sorted(wire.mesh.dim_names, key=lambda axis: (axis != BATCH_AXIS, axis)):
         had, wanted = wire[axis], dst[axis]
         if isinstance(had, Shard) or (isinstance(had, Partial) and had == wanted):
             continue
@@ -174,8 +175,8 @@ def _wire_layout(value: Value, dst: DistAttr) -> DistAttr:
 
 def _divides(value: Value, wire: DistAttr, dim: int, axis: str) -> bool:
     cuts = [(other, shard) for other, shard in wire.shards if shard.dim == dim]
-    pieces = math.prod(wire.mesh.size(other) for other, _ in cuts) * wire.mesh.size(axis)
-    return all(shard == Shard(dim) for _, shard in cuts) and value.shape[dim] % pieces == 0
+    shards = math.prod(wire.mesh.size(other) for other, _ in cuts) * wire.mesh.size(axis)
+    return all(shard == Shard(dim) for _, shard in cuts) and value.shape[dim] % shards == 0
 
 
 def _tag_turns(program: Program, pipeline: Pipeline, apart: set[int]) -> None:

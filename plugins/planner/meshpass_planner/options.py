@@ -54,7 +54,7 @@ def find_options(graph: Graph, axis: str, ranks: int, fits: Callable[[Node, Opti
 
 
 def _fixed(node: Node, axis: str) -> Option | None:
-    """What the user has annotated stays so. Inputs and buffers are whole."""
+    """What the user has annotated stays so. Inputs and buffers are replicated."""
     if node.op is not None:
         asked = node.op["placements"].get(axis) if node.op.kind == "annotate" else None
         return asked and Option((asked,), (asked,))

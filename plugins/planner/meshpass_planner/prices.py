@@ -20,7 +20,7 @@ from meshpass.plugin import (
     Replicate,
     Shard,
     Value,
-    largest_piece,
+    largest_shard,
     op_seconds,
 )
 from meshpass_planner.graph import Graph, Layout, Link, Node, Option
@@ -105,7 +105,7 @@ class Prices:
         outline, held = self._outline, _bytes(value, dist)
         if value not in outline.differentiated:
             return Cost(parameters=held)
-        updated = value.numel if outline.program.needs_whole_update else largest_piece(value.shape, dist)
+        updated = value.numel if outline.program.needs_whole_update else largest_shard(value.shape, dist)
         return Cost(
             backward=outline.cluster.device_seconds(0, 2 * held, torch.float32),
             update=updated * outline.update_seconds[value],
@@ -120,7 +120,7 @@ class Prices:
         taken = option.takes[position]
         moves = [Move(False, given, taken)]
         if value in differentiated and not differentiated.isdisjoint(user.results):
-            # The gradient of a whole operand of a split op is partial, and that of a partial value is whole.
+            # The gradient of a full operand of a split op is partial, and that of a partial value is replicated.
             shared_out = isinstance(taken, Replicate) and not option.is_whole
             made = taken if isinstance(taken, Shard) else Partial() if shared_out else Replicate()
             moves.append(Move(True, made, given if isinstance(given, Shard) else Replicate()))
@@ -190,4 +190,4 @@ def is_portable(graph: Graph, value: Value, placement: Placement) -> bool:
 
 
 def _bytes(value: Value, dist: DistAttr) -> int:
-    return largest_piece(value.shape, dist) * value.tensor_dtype.itemsize
+    return largest_shard(value.shape, dist) * value.tensor_dtype.itemsize

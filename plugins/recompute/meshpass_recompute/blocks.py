@@ -48,7 +48,7 @@ def repeated_blocks(program: Program) -> list[list[Op]]:
     if blocks := _blocks_in(root):
         return [block.ops for block in blocks]
     weights = {state.value for state in program.states.values() if state.kind == "parameter"}
-    weights.update(op.result for op in program.find("aten._to_copy") if op.operands[0] in weights)
+    weights.update(op.result for op in program.ops if op.record.is_cast and op.operands[0] in weights)
     return _layers_in(root, weights)
 
 

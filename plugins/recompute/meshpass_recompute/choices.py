@@ -10,7 +10,6 @@ from functools import partial
 from meshpass.plugin import Choice, Op, Outline, Sketch, StrategyError, Value, op_seconds
 from meshpass_recompute.blocks import call_tree, repeated_blocks
 from meshpass_recompute.regions import REGION, matching_calls
-from meshpass_recompute.replay import COSTLY
 
 _PARTS = (1 / 8, 1 / 4, 1 / 2, 3 / 4)
 
@@ -79,7 +78,7 @@ class _Costs:
 
     def shares(self, regions: list[list[Op]], selective: bool) -> _Shares:
         region_of = {
-            op: index for index, ops in enumerate(regions) for op in ops if not (selective and op.kind in COSTLY)
+            op: index for index, ops in enumerate(regions) for op in ops if not (selective and op.record.flops)
         }
         freed, kept, tail = [0] * len(regions), set(), 0
         end = max(self._order[ops[-1]] for ops in regions)

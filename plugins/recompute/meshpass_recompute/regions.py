@@ -16,8 +16,8 @@ class MarkRegions(PrePass):
     """Each call of a module that a glob matches is a region. So is each repeated block, if nothing else is."""
 
     name = "recompute.regions"
-    after = ("mpu", "amp")
-    before = ("pipeline.stages",)
+    after = ("precision chosen",)
+    before = ("regions marked",)
 
     globs: tuple[str, ...]
 

@@ -9,14 +9,6 @@ from dataclasses import dataclass
 from meshpass.plugin import Builder, Context, Op, Phase, PrePass, Program, Role, RuleTable, Value
 from meshpass_recompute.regions import REGION
 
-COSTLY = frozenset(
-    f"aten.{name}"
-    for name in """
-    linear matmul mm bmm mv addmm addmv addbmm baddbmm einsum tensordot _grouped_mm scaled_dot_product_attention
-    convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
-    """.split()
-)
-
 
 @dataclass(frozen=True)
 class Recompute(PrePass):
@@ -24,8 +16,8 @@ class Recompute(PrePass):
 
     name = "recompute"
     when = "step"
-    after = ("amp.scaling",)
-    before = ("sharding", "pipeline.transfers")
+    after = ("update formed",)
+    before = ("activations chosen",)
 
     selective: bool
 
@@ -52,7 +44,12 @@ def _regions(program: Program) -> list[list[Op]]:
         if REGION in op.tags and op.role is Role.FORWARD and op.phase is Phase.MICRO and op.results:
             is_transfer = any(value.layout.mesh != op.layout.mesh for value in op.operands if value.producer)
             # By the time of backward, a buffer holds its next contents.
-            if op.kind != "accumulate" and not is_transfer and written.isdisjoint(op.operands):
+            if (
+                op.kind != "accumulate"
+                and not op.record.has_effect
+                and not is_transfer
+                and written.isdisjoint(op.operands)
+            ):
                 regions[op.tags[REGION], op.stage, op.layout.mesh].append(op)
     return list(regions.values())
 
@@ -60,7 +57,7 @@ def _regions(program: Program) -> list[list[Op]]:
 def _costly_ops(program: Program) -> set[Op]:
     """Matrix products, and the reductions that finish them."""
     reductions = {op for op in program.find("reshard") if op["value"].layout.partial_axes}
-    return {*program.find(*COSTLY), *reductions}
+    return {*(op for op in program.ops if op.record.flops), *reductions}
 
 
 class _Replay:

@@ -1,7 +1,7 @@
 """Any layout to any layout, by the cheapest communication."""
 
 from meshpass.plugin import ReshardFunction, Section, hookimpl
-from meshpass_reshard.across_meshes import Pieces, SameLayout
+from meshpass_reshard.across_meshes import SameLayout, Shards
 from meshpass_reshard.one_mesh import Collectives
 from meshpass_reshard.sub_meshes import FromSubMesh, ToSubMesh
 
@@ -23,4 +23,4 @@ def meshpass_sections() -> list[type[Section]]:
 
 @hookimpl
 def meshpass_reshard_functions() -> list[ReshardFunction]:
-    return [Collectives(), SameLayout(), ToSubMesh(), FromSubMesh(), Pieces()]
+    return [Collectives(), SameLayout(), ToSubMesh(), FromSubMesh(), Shards()]

@@ -20,7 +20,7 @@ from meshpass.plugin import (
     box_shape,
     equivalent,
     held_box,
-    largest_piece,
+    largest_shard,
     overlap,
 )
 from meshpass_reshard.one_mesh import bytes_moved, move
@@ -42,7 +42,7 @@ class SameLayout(ReshardFunction):
         arrived = DistAttr(dst.mesh, src.placements, [renamed[axis] for axis in src.order])
         if not equivalent(value.shape, arrived, dst):
             return math.inf
-        return largest_piece(value.shape, src) * value.tensor_dtype.itemsize
+        return largest_shard(value.shape, src) * value.tensor_dtype.itemsize
 
     def reshard(self, builder: RankBuilder, src: DistAttr, dst: DistAttr, value: Value) -> Value | None:
         if builder.holds(dst.mesh):
@@ -60,7 +60,7 @@ class Transfer(NamedTuple):
     placed: Box
 
 
-class Pieces(ReshardFunction):
+class Shards(ReshardFunction):
     """Each receiver gets the elements that it will hold and lacks, each from the least busy rank that has it."""
 
     name = "pieces"
@@ -81,18 +81,18 @@ class Pieces(ReshardFunction):
         reduced, arriving = _without_partials(value.shape, src), _without_partials(value.shape, dst)
         if builder.holds(src.mesh):
             value = move(builder, value, reduced)
-        rank, pieces = builder.rank, []
+        rank, shards = builder.rank, []
         # Every rank walks one list in one order, so even sends that block cannot deadlock.
         for sender, receiver, taken, placed in _transfers(value.shape, reduced, arriving):
             if sender == rank == receiver:
-                pieces.append((builder.take(value, taken), placed))
+                shards.append((builder.take(value, taken), placed))
             elif sender == rank:
                 builder.send(builder.take(value, taken), _alone(receiver))
             elif receiver == rank:
-                pieces.append((builder.recv(value, DistAttr(_alone(rank)), _alone(sender), box_shape(placed)), placed))
+                shards.append((builder.recv(value, DistAttr(_alone(rank)), _alone(sender), box_shape(placed)), placed))
         if not builder.holds(dst.mesh):
             return None
-        return move(builder, builder.assemble(value, arriving, pieces), dst)
+        return move(builder, builder.assemble(value, arriving, shards), dst)
 
 
 def _alone(rank: int) -> ProcessMesh:

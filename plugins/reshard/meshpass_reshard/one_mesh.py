@@ -19,7 +19,7 @@ from meshpass.plugin import (
     Value,
     axis_owners,
     equivalent,
-    largest_piece,
+    largest_shard,
 )
 
 
@@ -113,8 +113,8 @@ def _elements(shape: Shape, step: Step) -> float:
     old, new, size = step.src[step.axis], step.dst[step.axis], step.src.mesh.size(step.axis)
     if isinstance(old, Replicate) or isinstance(new, Partial) or equivalent(shape, step.src, step.dst):
         return 0
-    held = largest_piece(shape, step.src)
+    held = largest_shard(shape, step.src)
     if isinstance(new, Replicate):
         return held * (size - 1) * (1 if isinstance(old, Shard) else 2 / size)
-    # Short pieces of a reduce-scatter are padded to the largest.
-    return largest_piece(shape, step.dst) * (size - 1) / (1 if isinstance(old, Partial) else size)
+    # Short shards of a reduce-scatter are padded to the largest.
+    return largest_shard(shape, step.dst) * (size - 1) / (1 if isinstance(old, Partial) else size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from meshpass.plugin import DistAttr, Partial, RankBuilder, Replicate, ReshardFunction, Value, largest_piece
+from meshpass.plugin import DistAttr, Partial, RankBuilder, Replicate, ReshardFunction, Value, largest_shard
 from meshpass_reshard.one_mesh import bytes_moved, move
 
 
@@ -36,7 +36,7 @@ class FromSubMesh(ReshardFunction):
         return {dst[axis] for axis in axes} in ({Replicate()}, {Partial()})
 
     def cost(self, src: DistAttr, dst: DistAttr, value: Value) -> float:
-        broadcast = largest_piece(value.shape, dst) * value.tensor_dtype.itemsize * _is_broadcast(src, dst)
+        broadcast = largest_shard(value.shape, dst) * value.tensor_dtype.itemsize * _is_broadcast(src, dst)
         return bytes_moved(value, src, dst.on(src.mesh)) + broadcast
 
     def reshard(self, builder: RankBuilder, src: DistAttr, dst: DistAttr, value: Value) -> Value:

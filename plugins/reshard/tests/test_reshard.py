@@ -29,7 +29,7 @@ from meshpass.testing import (
     ProgramBuilder,
     assert_ir,
     compile_program,
-    local_piece,
+    local_shard,
     only_plugins,
     received_bytes,
     run_program,
@@ -60,7 +60,7 @@ def term(shape, dist, rank):
         else:
             holder = torch.arange(tensor.numel()).reshape(shape) % size
             tensor = tensor + (holder != index) * (1 if op == "min" else -1)
-    return local_piece(tensor, dist, rank)
+    return local_shard(tensor, dist, rank)
 
 
 def reduced(pieces, dist, rank):
@@ -81,7 +81,7 @@ def compiled(shape, src, dst, ranks, plugins):
 def run_here(programs, shape, src, dst, rank):
     states = {"src": term(shape, src, rank)} if rank in src.mesh else {}
     if rank in dst.mesh:
-        states["dst"] = torch.full_like(local_piece(whole(shape), dst, rank), torch.nan)
+        states["dst"] = torch.full_like(local_shard(whole(shape), dst, rank), torch.nan)
     run_program(programs, states)
     if rank in src.mesh:
         assert torch.equal(states["src"], term(shape, src, rank))
@@ -90,7 +90,7 @@ def run_here(programs, shape, src, dst, rank):
 
 def assert_arrived(pieces, shape, dst):
     for rank in dst.mesh.ranks:
-        torch.testing.assert_close(reduced(pieces, dst, rank), local_piece(whole(shape), dst, rank))
+        torch.testing.assert_close(reduced(pieces, dst, rank), local_shard(whole(shape), dst, rank))
 
 
 def move(shape, src, dst, ranks=None, plugins=None):

@@ -1,4 +1,4 @@
-"""ZeRO: optimizer state, gradients and parameters in even slices over the batch axis."""
+"""ZeRO: optimizer state, gradients and parameters in even shards over the ranks that replicate them."""
 
 from typing import Literal
 
@@ -13,14 +13,16 @@ __all__: list[str] = []
 
 
 class ShardingSection(Section):
-    """ZeRO: each rank along `dp` keeps and updates one slice of every parameter."""
+    """ZeRO: each data-parallel rank keeps and updates one shard of every parameter."""
 
     name = "sharding"
 
     stage: Literal[1, 2, 3] = 1
     """1 shards the optimizer's state, 2 also the gradients, 3 also the parameters."""
     degree: int | None = Field(default=None, ge=1, strict=True)
-    """How many consecutive ranks share one copy: a divisor of the size of `dp`, by default all of it."""
+    """How many consecutive ranks share one copy: a divisor of the ranks along `axes`, by default all of them."""
+    axes: list[str] | None = Field(default=None, min_length=1)
+    """The mesh axes to shard over, by default the data axes. Each weight uses those on which it is replicated."""
 
 
 @hookimpl
@@ -35,7 +37,7 @@ def meshpass_choices(outline: Outline) -> list[Choice]:
 
 @hookimpl
 def meshpass_pre_passes(strategy: Strategy) -> list[PrePass]:
-    return [Zero(strategy.sharding.stage, strategy.sharding.degree)]
+    return [Zero(strategy.sharding.stage, strategy.sharding.degree, strategy.sharding.axes)]
 
 
 @hookimpl

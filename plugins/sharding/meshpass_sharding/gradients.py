@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from meshpass.plugin import BATCH_AXIS, Builder, OpDist, Phase, Program, Replicate, Value
-from meshpass_sharding.casts import CAST, cast_source
+from meshpass.plugin import Builder, OpDist, Phase, Program, Value
+from meshpass_sharding.casts import cast_source
 from meshpass_sharding.layouts import Slicing
 
 
@@ -41,16 +41,15 @@ class ShardedGradient:
         if op.kind == "accumulate" and self._in_each_micro_batch:
             return builder.accumulate(builder.reshard(self.shard_of(op["value"], travels_as), dist), op["key"])
         if op.kind == "reshard":
-            reduces = op["value"].layout[BATCH_AXIS] != value.layout[BATCH_AXIS]
+            reduces = any(op["value"].layout[axis] != value.layout[axis] for axis in slicing.axes)
             return builder.reshard(self.shard_of(op["value"], value.dtype if reduces else travels_as), dist)
         if op.kind == "widen":
             return builder.relayout("widen", self.shard_of(op["value"], travels_as), dist)
-        if op.kind == CAST:
+        if op.record.is_cast:
             return _cast(builder, self.shard_of(op.operands[0], travels_as), value.tensor_dtype)
         # On a partial sum such an op is linear, or it would not stand there, so the reduction may come first.
-        is_elementwise = op.target is not None and torch.Tag.pointwise in op.target.tags
-        scalars_are_whole = all(v.layout[BATCH_AXIS] == Replicate() for v in op.operands if not v.shape)
-        if is_elementwise and scalars_are_whole and tensors:
+        scalars_are_whole = all(slicing.is_replicated(v.layout) for v in op.operands if not v.shape)
+        if op.record.is_pointwise and scalars_are_whole and tensors:
             operands = [self.shard_of(v, travels_as) if v.shape else slicing.regroup(builder, v) for v in op.operands]
             twin = builder.clone(op, operands)
             twin.result.dist = dist

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from meshpass.plugin import Builder, DistAttr, Op, Phase, Program, Role, Value
-from meshpass_sharding.casts import CAST, is_narrowing, spell_out_backward
+from meshpass_sharding.casts import is_narrowing, spell_out_backward
 from meshpass_sharding.layouts import Slicing
 
 
@@ -121,4 +121,4 @@ def _is_cheap_to_repeat(op: Op) -> bool:
         return False
     if op.kind == "reshard":
         return op.layout.operands[0].mesh == op.result.layout.mesh
-    return op.kind in ("annotate", CAST) or (op.target is not None and op.target.is_view)
+    return op.record.is_cast or (op.record.is_view and op.kind != "alias")

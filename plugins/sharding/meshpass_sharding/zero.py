@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meshpass.plugin import BATCH_AXIS, Builder, Context, Op, Phase, PrePass, Program, StrategyError, Value
+from meshpass.plugin import Builder, Context, Op, Phase, PrePass, Program, StrategyError, Value, suggest
 from meshpass_sharding.casts import is_narrowing
 from meshpass_sharding.gradients import ShardedGradient
 from meshpass_sharding.layouts import Slicing
@@ -17,22 +19,28 @@ class Zero(PrePass):
 
     name = "sharding"
     when = "step"
-    after = ("amp.scaling", "recompute")
+    after = ("activations chosen",)
+    before = ("layouts final",)
 
     stage: int
     degree: int | None
+    axes: Sequence[str] | None = None
 
     def apply(self, program: Program, context: Context) -> None:
-        ranks = program.mesh.size(BATCH_AXIS)
-        degree = _checked_degree(self.degree or ranks, ranks)
+        for axis in self.axes or ():
+            if axis not in (known := program.mesh.dim_names):
+                raise StrategyError(f"sharding.axes has {axis!r}, which the mesh lacks.\n  {suggest(axis, known)}")
+        axes = tuple(dict.fromkeys(self.axes or program.data_axes))
+        ranks, over = math.prod(map(program.mesh.size, axes)), " x ".join(axes)
+        degree = _checked_degree(self.degree or ranks, ranks, over)
         if degree == 1:
-            context.note(f"sharding has nothing to do: it is given one rank of {BATCH_AXIS}")
+            context.note(f"sharding has nothing to do: it is given one rank of {over}")
             return
         _require_elementwise_optimizer(program)
-        slicings = _choose_slicings(program, degree)
+        slicings = _choose_slicings(program, degree, axes)
         stored = _store_in_shards(list(slicings) if self.stage == 3 else _masters(program, slicings, context), slicings)
         Gathers(program, stored, once_a_step=self.stage < 3).insert()
-        # With one micro-batch, stage 1 has no reason to hold on to whole gradients.
+        # With one micro-batch, stage 1 has no reason to hold on to full gradients.
         in_each_micro_batch = self.stage > 1 or context.strategy.accumulate_steps == 1
         for update in program.find("update"):
             _shard_gradients(program, update, slicings, in_each_micro_batch)
@@ -50,13 +58,13 @@ def _masters(program: Program, slicings: dict[Value, Slicing], context: Context)
     return [value for value in slicings if value.name in updated and is_read_only_in_low_precision(value)]
 
 
-def _checked_degree(degree: int, ranks: int) -> int:
+def _checked_degree(degree: int, ranks: int, over: str) -> int:
     if ranks % degree:
         divisors = [str(number) for number in range(2, ranks + 1) if ranks % number == 0] or ["1"]
         choices = " or ".join(filter(None, [", ".join(divisors[:-1]), divisors[-1]]))
         raise StrategyError(
-            f"sharding.degree is {degree}, which does not divide the mesh's {BATCH_AXIS} size of {ranks}.\n"
-            f"  Use {choices}, or leave it out to shard over all of {BATCH_AXIS}."
+            f"sharding.degree is {degree}, which does not divide the mesh's {over} size of {ranks}.\n"
+            f"  Use {choices}, or leave it out to shard over all of {over}."
         )
     return degree
 
@@ -71,12 +79,12 @@ def _require_elementwise_optimizer(program: Program) -> None:
         )
 
 
-def _choose_slicings(program: Program, degree: int) -> dict[Value, Slicing]:
-    """How to cut each parameter, and each copy of one. Those that the model writes to stay whole."""
+def _choose_slicings(program: Program, degree: int, axes: Sequence[str]) -> dict[Value, Slicing]:
+    """How to cut each parameter, and each copy of one. Those that the model writes to stay replicated."""
     parameters = {state.source for state in program.states.values() if state.kind == "parameter"}
     written = {op["state"] for op in program.find("write_state") if op.phase is not Phase.AFTER}
     values = [s.value for s in program.states.values() if s.source in parameters and s.value not in written]
-    return {value: slicing for value in values if (slicing := Slicing.choose(value, degree))}
+    return {value: slicing for value in values if (slicing := Slicing.choose(value, degree, axes))}
 
 
 def _store_in_shards(values: list[Value], slicings: dict[Value, Slicing]) -> dict[Value, Stored]:

@@ -258,3 +258,27 @@ def test_a_shard_of_a_split_weight_takes_no_memory_of_its_own():
         ]
 
     assert simulate(memory_behind_each_shard, 4) == [[2] * DEPTH] * 4
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("degree", [None, 2])
+def test_each_weight_is_sharded_over_the_axes_that_replicate_it(stage, degree):
+    def make():
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).double()
+        return model, F.mse_loss, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    sharding = {"stage": stage, "axes": ["dp", "x"], "degree": degree}
+    strategy = {"mesh": {"x": 2, "dp": 2}, "annotate": {"0.weight": ["x", None]}, "sharding": sharding}
+    data = [tuple(torch.randn(2, 6, 8, generator=torch.Generator().manual_seed(n)).double()) for n in range(3)]
+    plan = assert_equals_reference(make, data, strategy | {"accumulate_steps": 2, "max_grad_norm": 0.1}, ranks=4)
+    (update,) = plan.global_program.find("update")
+    held = {
+        name: torch.Size(v.local_shape(0)).numel()
+        for name, v in zip(update["names"], update["parameters"], strict=True)
+    }
+    assert held["0.weight"] == 16 and held["2.bias"] == 8 // (degree or 4)
+
+
+def test_an_axis_that_the_mesh_lacks_is_an_error():
+    with pytest.raises(StrategyError, match="sharding.axes has 'pd'"):
+        plan_of(awkward, token_batches(4)[0], 2, sharding={"axes": ["pd"]})

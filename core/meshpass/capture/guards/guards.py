@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from meshpass._torch import global_forward_hooks, without_subclasses
+from meshpass.capture.captured_module import CapturedModule
 from meshpass.capture.guards.assumptions import Assumptions, kind_of
 from meshpass.capture.guards.holders import ClassHolder, FieldHolder, SetHolder, TupleHolder
 from meshpass.capture.guards.numbers import is_number
 from meshpass.capture.guards.walk import PLAIN, Walk, token_of
 from meshpass.capture.guards.writes import Results
 from meshpass.capture.placeholders import has_memory
-from meshpass.capture.subject import Subject
 
 
 class Guards:
@@ -27,7 +27,7 @@ class Guards:
     compared by value, so that an equal configuration, or a lambda made anew, needs no new program.
     """
 
-    def __init__(self, assumptions: Assumptions, subject: Subject, constants: dict[str, Any]) -> None:
+    def __init__(self, assumptions: Assumptions, subject: CapturedModule, constants: dict[str, Any]) -> None:
         self.assumptions, self.subject, self._constants = assumptions, subject, constants
         walk = self._walk()
         self._expected = self._tokens(walk)

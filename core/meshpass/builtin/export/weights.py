@@ -1,0 +1,61 @@
+"""Merging a checkpoint into a plain state dict."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from meshpass.auto import CheckpointError
+from meshpass.plugin.tools import Manifest, Reader, named_dtype, whole_box
+
+
+def export_weights(checkpoint: Path, output: Path) -> Path:
+    """Write the model's state dict to a `.safetensors` file. A folder gets what `from_pretrained`, or peft, loads."""
+    reader = Reader(checkpoint)
+    reader.verify(with_optimizer=False)
+    manifest = reader.manifest
+    by_key = {key: stored for stored in manifest.model.values() for key in stored.keys}
+    file, config = output, None
+    if output.suffix != ".safetensors" and manifest.adapter is not None and manifest.adapter.keys is not None:
+        by_key = {key: by_key[own] for key, own in manifest.adapter.keys.items() if own in by_key}
+        file, config = output / "adapter_model.safetensors", ("adapter_config.json", manifest.adapter.config_json)
+    elif output.suffix != ".safetensors":
+        _refuse_incomplete_folder(checkpoint, manifest, by_key)
+        file = output / "model.safetensors"
+        config = None if manifest.model_config_json is None else ("config.json", manifest.model_config_json)
+    state = {
+        key: reader.source(stored).read(whole_box(stored.shape)).to(named_dtype(stored.model_dtype))
+        for key, stored in by_key.items()
+    }
+    draft = file.with_name(f".{file.name}.partial")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        save_file(state, draft, metadata={"format": "pt"})
+        os.replace(draft, file)
+        if config is not None:
+            (output / config[0]).write_text(config[1])
+    except (OSError, SafetensorError) as error:
+        if draft.is_file():
+            draft.unlink()
+        raise CheckpointError(f"{file} could not be written: {error}") from None
+    return file
+
+
+def _refuse_incomplete_folder(checkpoint: Path, manifest: Manifest, keys: Iterable[str]) -> None:
+    """`from_pretrained` would fill whatever it does not find with random numbers."""
+    if manifest.model_config_json is None:
+        return
+    if manifest.adapter is not None or any(key.startswith("base_model.model.") for key in keys):
+        raise CheckpointError(
+            f"{checkpoint} is of a peft model, and lacks what it takes to write an adapter's folder.\n"
+            "  Load it, and call the model's save_pretrained inside `with engine.gathered():`."
+        )
+    if manifest.trainable_only:
+        raise CheckpointError(
+            f"{checkpoint} has only the trainable weights, so it is not a whole model.\n"
+            "  Export it to a .safetensors file, for load_state_dict with strict=False."
+        )

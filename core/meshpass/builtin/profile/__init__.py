@@ -1,0 +1,1 @@
+"""One trace of a step on all ranks."""

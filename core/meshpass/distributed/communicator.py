@@ -1,0 +1,103 @@
+"""The ranks of a job, as one of them sees them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+T = TypeVar("T")
+Ranks = tuple[int, ...]
+"""The members of a group in ascending order, which is also the order of their shards in a buffer."""
+
+
+class Work(Protocol):
+    """Communication that has been started."""
+
+    def wait(self) -> object:
+        """Return once its buffers may be used. On a GPU this orders streams, and does not block the host."""
+
+
+class Works:
+    """Several works, and what to do after them. gloo would hang on a second wait, so there is only one."""
+
+    def __init__(self, works: Iterable[Any], then: Callable[[], object] | None = None) -> None:
+        self._works, self._then = list(works), then
+
+    def wait(self) -> None:
+        works, then, self._works, self._then = self._works, self._then, [], None
+        for work in works:
+            work.wait()
+        if then is not None:
+            then()
+
+
+class Transfer(NamedTuple):
+    """A send or a receive."""
+
+    tensor: torch.Tensor
+    peer: int
+    sends: bool
+
+
+class Communicator(ABC):
+    """Moves flat, contiguous tensors on `device`, and small Python objects on the host.
+
+    Attributes:
+        packs_below: the bytes under which copying a tensor into a shared buffer costs less than a call of its own.
+        alignment: the bytes at whose multiples tensors start in a shared buffer. A GPU's fast kernels need it.
+    """
+
+    rank: int
+    size: int
+    device: torch.device
+    packs_below: int
+    alignment: int = 1
+
+    @abstractmethod
+    def prepare(self, groups: Iterable[Ranks]) -> None:
+        """Set up communicators. Every rank calls this with the same groups."""
+
+    @abstractmethod
+    def all_reduce(self, ranks: Ranks, tensor: torch.Tensor, reduction: str) -> Work:
+        """Reduce in place by "sum", "max" or "min"."""
+
+    @abstractmethod
+    def all_gather(self, ranks: Ranks, output: torch.Tensor, piece: torch.Tensor) -> Work:
+        """Fill `output` with each member's equally long shard."""
+
+    @abstractmethod
+    def reduce_scatter(self, ranks: Ranks, piece: torch.Tensor, terms: torch.Tensor, reduction: str) -> Work:
+        """Fill `piece` with this member's part of the reduction of `terms`."""
+
+    @abstractmethod
+    def all_to_all(
+        self, ranks: Ranks, output: torch.Tensor, pieces: torch.Tensor, receives: list[int], sends: list[int]
+    ) -> Work:
+        """Send each member a run of `pieces`, and receive one from each; the lists give their lengths."""
+
+    @abstractmethod
+    def broadcast(self, ranks: Ranks, tensor: torch.Tensor, root: int) -> Work:
+        """Overwrite `tensor` with that of the rank `root`."""
+
+    @abstractmethod
+    def transfer(self, transfers: Sequence[Transfer]) -> Work:
+        """Start sends and receives as one batched operation."""
+
+    @abstractmethod
+    def gather_objects(self, item: T) -> list[T]:
+        """Every rank's item, on every rank."""
+
+    def gather_numbers(self, numbers: list[int]) -> list[list[int]]:
+        """As `gather_objects` for a fixed count of 64-bit ints, and cheap enough for every step."""
+        return self.gather_objects(numbers)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """`compute()`. Ranks that share a process share the result too."""
+        return compute()
+
+
+simulated: ContextVar[Any] = ContextVar("simulated_world", default=None)

@@ -1,0 +1,112 @@
+"""Making the ranks stop together, with the cause, when one fails or they disagree."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+
+from meshpass import errors
+from meshpass.distributed.collectives import as_bytes
+from meshpass.distributed.communicator import Communicator
+from meshpass.distributed.simulator import SimulatedCommunicator
+from meshpass.errors import BatchError, MeshpassError, RankError
+
+T = TypeVar("T")
+
+_SIGN_OF_LIFE_SECONDS = 0.25
+
+
+def digest(*items: Any) -> int:
+    """A positive 62-bit number that is equal across processes for equal tensors and equal `repr`s."""
+    hasher = hashlib.blake2b(digest_size=8)
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            hasher.update(as_bytes(item.detach().cpu().contiguous()).numpy().data)
+        else:
+            hasher.update(repr(item).encode())
+    return int.from_bytes(hasher.digest()) % 2**62 + 1
+
+
+def all_or_none(world: Communicator, action: Callable[[], T]) -> T:
+    """Run `action`, which must not communicate. If it fails on any rank, raise on every rank."""
+    try:
+        result = action()
+    except Exception as error:
+        world.gather_objects((type(error).__name__, str(error)))
+        raise
+    for rank, failure in enumerate(world.gather_objects(())):
+        if failure:
+            name, message = failure
+            kind = getattr(errors, name, None)
+            raise (kind(f"On rank {rank}: {message}") if kind else RankError(f"Rank {rank} failed: {name}: {message}"))
+    return result
+
+
+def all_or_none_slowly(world: Communicator, action: Callable[[], T]) -> T:
+    """As `all_or_none`, for an action that may outlast the timeout. A rank that dies meanwhile is still noticed."""
+    if world.size == 1 or isinstance(world, SimulatedCommunicator):
+        return all_or_none(world, action)
+    finished = threading.Event()
+    everyone: Future[None] = Future()
+
+    def keep_in_touch() -> None:
+        try:
+            while not all(row[0] for row in world.gather_numbers([finished.wait(_SIGN_OF_LIFE_SECONDS)])):
+                pass
+            everyone.set_result(None)
+        except Exception as error:
+            everyone.set_exception(error)
+
+    outcome: Future[T] = Future()
+    threading.Thread(target=keep_in_touch, daemon=True).start()
+    try:
+        outcome.set_result(action())
+    except Exception as error:
+        outcome.set_exception(error)
+    finally:
+        finished.set()
+    everyone.result()
+    return all_or_none(world, outcome.result)
+
+
+def require_same(
+    items: Sequence[Any], kind: type[MeshpassError], what: str, remedy: str, shown: Sequence[Any] | None = None
+) -> None:
+    """Raise `kind`, quoting rank 0 and the first rank that differs from it, unless all items are equal."""
+    for rank, item in enumerate(items):
+        if item != items[0]:
+            ours, theirs = (shown or items)[0], (shown or items)[rank]
+            if isinstance(ours, list) and isinstance(theirs, list):
+                pairs = zip([*ours, "nothing more"], [*theirs, "nothing more"], strict=False)
+                ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+            raise kind(f"The ranks have different {what}: rank 0 has {ours} and rank {rank} has {theirs}.\n  {remedy}")
+
+
+def check_same_call(world: Communicator, call: str, numbers: Sequence[int] = ()) -> list[list[int]]:
+    """Check that every rank is making the same Engine call, and return up to four numbers from each."""
+    table = world.gather_numbers([_CALLS.index(call), *numbers, *[0] * (4 - len(numbers))])
+    calls = [_CALLS[row[0]] for row in table]
+    if "the end of the data" in calls and len(set(calls)) > 1:
+        early, late = (
+            calls.index("the end of the data"),
+            next(r for r, c in enumerate(calls) if c != "the end of the data"),
+        )
+        raise BatchError(
+            f"Rank {early} ran out of data, while rank {late} has more.\n"
+            "  Give every rank the same data: Meshpass splits each batch itself."
+        )
+    remedy = "Make each Engine call on every rank. If one rank's data ended early, give every rank the same data."
+    require_same(calls, RankError, "calls under way", remedy)
+    return [row[1:] for row in table]
+
+
+_CALLS = (
+    *(f"{task}{local}" for task in ("train", "evaluate", "measure", "predict") for local in ("", " (local=True)")),
+    *("Engine", "state_dict", "gathered", "the end of gathered", "save", "load", "fit", "profile", "resolve"),
+    *("the optimizer's hooks", "the end of the data"),
+)

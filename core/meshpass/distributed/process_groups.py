@@ -1,0 +1,257 @@
+"""The communicator on `torch.distributed`: NCCL on GPUs, gloo on CPUs. docs/gpus.md lists what NCCL demands."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from meshpass._torch import abort_process_groups, prefixed_store
+from meshpass.distributed.communicator import Communicator, Ranks, Transfer, Work, Works, simulated
+from meshpass.distributed.devices import choose_backend, choose_device, gpu_identity
+from meshpass.distributed.faults import NOTES, note_finished
+from meshpass.distributed.rendezvous import start_process_group
+from meshpass.distributed.slurm import torchrun_variables
+from meshpass.distributed.wrapped import StagedCommunicator
+
+T = TypeVar("T")
+
+GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
+
+_CPU = torch.device("cpu")
+_REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_SWAPPED_BYTES = 2**18
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_REDUCED_AS = {torch.int16: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
+"""Neither back end reduces these."""
+
+_WATCHDOG_DELAY = 10.0
+"""NCCL's watchdog ends the process without a cause. These seconds let the hosts notice first, and name the rank."""
+
+# Renamed in torch 2.13.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """Threads started inside inherit Linux's batch policy: they get their share of a core, but never seize it.
+
+    With every core busy, gloo's threads otherwise interrupt a rank as it sends, at up to milliseconds a message.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # Not Linux, or not allowed.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _gloo_group(ranks: Ranks | None, timeout: float) -> Any:
+    with _threads_that_wait_their_turn():
+        return dist.new_group(ranks and list(ranks), backend="gloo", timeout=timedelta(seconds=timeout))
+
+
+class NcclCommunicator(Communicator):
+    """Uses communicators of its own, so that the user's collectives cannot interleave with the step's.
+
+    `control` is a gloo group of all ranks, so that what the hosts tell each other never waits for a device.
+    """
+
+    packs_below = 2**23
+    alignment = 256
+
+    def __init__(self, device: torch.device, control: Any, timeout: float) -> None:
+        self.device, self._control, self._timeout = device, control, timeout
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self._groups: dict[Ranks, Any] = {}
+        if self.size > 1:
+            self._transfers = self._connected(tuple(range(self.size)))
+            self.prepare([tuple(range(self.size))])
+
+    def _new_group(self, ranks: Ranks) -> Any:
+        return dist.new_group(list(ranks), backend="nccl", timeout=timedelta(seconds=self._timeout + _WATCHDOG_DELAY))
+
+    def _connected(self, ranks: Ranks) -> Any:
+        """NCCL makes a communicator in a group's first operation, which needs every member, even if it is a send."""
+        group = self._new_group(ranks)
+        if self.rank in ranks:
+            dist.all_reduce(total := torch.zeros(1, device=self.device), group=group)
+            total.item()  # It is over before the next communicator is made.
+        return group
+
+    def prepare(self, groups: Iterable[Ranks]) -> None:
+        for ranks in sorted(set(groups) - set(self._groups)):
+            self._groups[ranks] = self._connected(ranks)
+
+    def close(self) -> None:
+        """Let go of the communicators."""
+        self._groups, self._control, self._transfers = {}, None, None
+
+    def all_reduce(self, ranks: Ranks, tensor: torch.Tensor, reduction: str) -> Work:
+        if tensor.dtype in _REDUCED_AS:
+            wide = tensor.to(_REDUCED_AS[tensor.dtype])
+            return Works([self.all_reduce(ranks, wide, reduction)], lambda: tensor.copy_(wide))
+        return Works([dist.all_reduce(tensor, _REDUCE_OPS[reduction], self._groups[ranks], async_op=True)])
+
+    def all_gather(self, ranks: Ranks, output: torch.Tensor, piece: torch.Tensor) -> Work:
+        return Works([_all_gather(output, piece, self._groups[ranks], async_op=True)])
+
+    def reduce_scatter(self, ranks: Ranks, piece: torch.Tensor, terms: torch.Tensor, reduction: str) -> Work:
+        if terms.dtype in _REDUCED_AS:
+            wide = [tensor.to(_REDUCED_AS[terms.dtype]) for tensor in (piece, terms)]
+            return Works([self.reduce_scatter(ranks, wide[0], wide[1], reduction)], lambda: piece.copy_(wide[0]))
+        return self._reduce_scatter(ranks, piece, terms, reduction)
+
+    def _reduce_scatter(self, ranks: Ranks, piece: torch.Tensor, terms: torch.Tensor, reduction: str) -> Work:
+        return Works([_reduce_scatter(piece, terms, _REDUCE_OPS[reduction], self._groups[ranks], async_op=True)])
+
+    def all_to_all(
+        self, ranks: Ranks, output: torch.Tensor, pieces: torch.Tensor, receives: list[int], sends: list[int]
+    ) -> Work:
+        return Works([dist.all_to_all_single(output, pieces, receives, sends, self._groups[ranks], async_op=True)])
+
+    def broadcast(self, ranks: Ranks, tensor: torch.Tensor, root: int) -> Work:
+        return Works([dist.broadcast(tensor, root, self._groups[ranks], async_op=True)])
+
+    def transfer(self, transfers: Sequence[Transfer]) -> Work:
+        # Even a lone send is a batch: NCCL would put it on a communicator of its own, where no batch meets it.
+        ops = [dist.P2POp(dist.isend if t.sends else dist.irecv, t.tensor, t.peer, self._transfers) for t in transfers]
+        return Works(dist.batch_isend_irecv(ops))
+
+    def gather_objects(self, item: T) -> list[T]:
+        return _gather_objects(item, self._control)
+
+    def gather_numbers(self, numbers: list[int]) -> list[list[int]]:
+        if self.size == 1:
+            return [numbers]
+        table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device="cpu")
+        table[self.rank] = torch.tensor(numbers, device="cpu")
+        if self.size == 2:  # One message each way, and no worker thread to wake.
+            other = 1 - self.rank
+            Works(_swap(self._control, (0, 1), {other: table[self.rank]}, {other: table[other]})).wait()
+        else:
+            self._control.allreduce([table]).wait()
+        return table.tolist()
+
+
+class GlooCommunicator(NcclCommunicator):
+    """The same on the host. gloo's own all-gather and reduce-scatter are three times slower than sends and receives."""
+
+    packs_below = 2**19
+    alignment = 1
+
+    def _connected(self, ranks: Ranks) -> Any:
+        return _gloo_group(ranks, self._timeout)
+
+    def all_reduce(self, ranks: Ranks, tensor: torch.Tensor, reduction: str) -> Work:
+        if len(ranks) != 2 or tensor.nbytes > _SWAPPED_BYTES or tensor.dtype in _REDUCED_AS:
+            return super().all_reduce(ranks, tensor, reduction)
+        # One message each way and no worker thread. Both ranks combine the same terms in the same order.
+        terms = [tensor if rank == self.rank else torch.empty_like(tensor) for rank in ranks]
+        theirs = 1 - ranks.index(self.rank)
+        works = _swap(self._groups[ranks], ranks, {ranks[theirs]: tensor}, {ranks[theirs]: terms[theirs]})
+        return Works(works, lambda: _COMBINE[reduction](*terms, out=tensor))
+
+    def all_gather(self, ranks: Ranks, output: torch.Tensor, piece: torch.Tensor) -> Work:
+        rows = dict(zip(ranks, output.view(len(ranks), -1), strict=True))
+        own = rows.pop(self.rank)
+        works = _swap(self._groups[ranks], ranks, dict.fromkeys(rows, piece), rows)
+        if own.data_ptr() != piece.data_ptr():
+            own.copy_(piece)
+        return Works(works)
+
+    def _reduce_scatter(self, ranks: Ranks, piece: torch.Tensor, terms: torch.Tensor, reduction: str) -> Work:
+        rows = dict(zip(ranks, terms.view(len(ranks), -1), strict=True))
+        own = rows.pop(self.rank)
+        arriving = {peer: torch.empty_like(piece) if i else piece for i, peer in enumerate(rows)}
+
+        def combine() -> None:
+            for term in (own, *list(arriving.values())[1:]):
+                _COMBINE[reduction](piece, term, out=piece)
+
+        return Works(_swap(self._groups[ranks], ranks, rows, arriving), combine if rows else lambda: piece.copy_(own))
+
+
+def _swap(group: Any, ranks: Ranks, leaving: dict[int, torch.Tensor], arriving: dict[int, torch.Tensor]) -> list[Any]:
+    works = [group.recv([tensor], ranks.index(peer), 0) for peer, tensor in arriving.items()]
+    return works + [group.send([tensor], ranks.index(peer), 0) for peer, tensor in leaving.items()]
+
+
+def _gather_objects(item: T, control: Any) -> list[T]:
+    if control is None:
+        return [item]
+    items = [item] * control.size()
+    dist.all_gather_object(items, item, control)
+    return items
+
+
+_joined: dict[tuple[Any, ...], Communicator] = {}
+_open: list[NcclCommunicator] = []
+_farewells: list[Callable[[], None]] = []
+
+
+def current_world(device: str | None = None, timeout: float = 600.0) -> Communicator:
+    """The simulator's communicator if there is one; else the default process group's, started if need be."""
+    world: Communicator = simulated.get() or join_world(device, timeout)
+    return world
+
+
+def join_world(asked_device: str | None, timeout: float) -> Communicator:
+    """The communicator of the default process group; of torchrun's or srun's environment; or else of one rank."""
+    if not dist.is_initialized():
+        os.environ.update(torchrun_variables(os.environ))
+    device = choose_device(asked_device)
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        start_process_group(GLOO_AND_NCCL if device.type == "cuda" and dist.is_nccl_available() else "gloo", timeout)
+        atexit.register(lambda: leave_world(abort=hasattr(sys, "last_value")))
+    key = (dist.group.WORLD, device, timeout)
+    if key not in _joined:
+        _joined[key] = _new_world(device, timeout)
+    return _joined[key]
+
+
+def _new_world(device: torch.device, timeout: float) -> Communicator:
+    control = _gloo_group(None, timeout) if dist.is_initialized() and dist.get_world_size() > 1 else None
+    if control is not None and not _open:
+        _farewells.append(partial(note_finished, prefixed_store(NOTES), dist.get_rank()))
+        atexit.register(lambda: _say_farewell(hasattr(sys, "last_value")))
+    on_nccl = choose_backend(_gather_objects(gpu_identity(device), control)) == "nccl"
+    _open.append(
+        world := NcclCommunicator(device, control, timeout) if on_nccl else GlooCommunicator(_CPU, control, timeout)
+    )
+    return world if world.device == device else StagedCommunicator(world, device)
+
+
+def _say_farewell(has_failed: bool) -> None:
+    """Ranks that still wait for this one can then tell that it has finished, and not died."""
+    while _farewells:
+        farewell = _farewells.pop()
+        if not has_failed:
+            farewell()
+
+
+def leave_world(abort: bool = False) -> None:
+    """Close every communicator. Left to the interpreter's exit, gloo's threads can abort the process.
+
+    A rank that has failed must `abort`: NCCL would wait for operations that its peers will never join.
+    """
+    _say_farewell(abort)
+    on_nccl = any(world.device.type == "cuda" for world in _open)
+    while _open:
+        _open.pop().close()
+    _joined.clear()
+    if dist.is_initialized():
+        abort_process_groups() if abort and on_nccl else dist.destroy_process_group()

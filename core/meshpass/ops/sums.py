@@ -1,0 +1,111 @@
+"""Rewrites that turn means into sums, whose shards can simply be added across ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from meshpass.ir import Builder, Op, Value
+
+aten = torch.ops.aten
+NO_REDUCTION, MEAN, SUM = range(3)
+
+
+def reduced_dims(op: Op) -> list[int]:
+    """The dims that a reduction removes; all of them if it names none."""
+    rank = len(op.operands[0].shape)
+    dims = op.args.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted({dim % rank for dim in dims}) if rank else []
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """A sum can overflow half precision where the mean would not."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _sum(builder: Builder, value: Value, dims: Sequence[int], keepdim: bool, dtype: torch.dtype) -> Value:
+    return builder.call(aten.sum.dim_IntList, value, dims, keepdim, dtype=None if dtype == value.dtype else dtype)
+
+
+def _divided(builder: Builder, total: Value, count: Value | int, dtype: torch.dtype) -> Value:
+    return builder.cast(builder.call(aten.div.Tensor, total, count), dtype)
+
+
+def mean(builder: Builder, op: Op) -> Value:
+    """A sum over a count."""
+    value, dims, dtype = op["self"], reduced_dims(op), op.result.tensor_dtype
+    total = _sum(builder, value, dims, op.args.get("keepdim", False), _wide(dtype))
+    return _divided(builder, total, math.prod(value.shape[dim] for dim in dims), dtype)
+
+
+def _summed_loss(builder: Builder, op: Op) -> Value:
+    dtype = op.result.tensor_dtype
+    assert op.target is not None
+    if _wide(dtype) == dtype:
+        return builder.call(op.target, **{**op.args, "reduction": SUM})
+    each = builder.call(op.target, **{**op.args, "reduction": NO_REDUCTION})
+    return _sum(builder, each, [], False, _wide(dtype))
+
+
+def elementwise_loss(builder: Builder, op: Op) -> Value | None:
+    """The summed loss over the number of elements."""
+    if op["reduction"] != MEAN:
+        return None
+    count = math.prod(torch.broadcast_shapes(op["self"].shape, op["target"].shape))
+    return _divided(builder, _summed_loss(builder, op), count, op.result.tensor_dtype)
+
+
+def classification_loss(builder: Builder, op: Op) -> Value | None:
+    """The summed loss over the number, or the total weight, of the targets that are not ignored."""
+    scores, target, weight = op["self"], op["target"], op["weight"]
+    if op["reduction"] != MEAN or len(scores.shape) < 2:
+        return None
+    count: Value | int = scores.numel // scores.shape[1]
+    if not target.is_differentiable:
+        counted = builder.call(aten.ne.Scalar, target, op["ignore_index"])
+        if weight is None:
+            count = builder.call(aten.sum.default, counted)
+        else:
+            classes = builder.call(aten.mul.Tensor, builder.cast(target, torch.int64), counted)
+            weights = builder.call(aten.index.Tensor, builder.call(aten.detach.default, weight), [classes])
+            count = _sum(builder, builder.call(aten.mul.Tensor, weights, counted), [], False, _wide(weight.dtype))
+    return _divided(builder, _summed_loss(builder, op), count, op.result.tensor_dtype)
+
+
+def batch_norm(builder: Builder, op: Op) -> list[Value | None]:
+    """Statistics as sums, so that they are the whole batch's however it is split."""
+    dtype = _wide(op["input"].dtype)
+    x = builder.cast(op["input"], dtype)
+    dims = [dim for dim in range(len(x.shape)) if dim != 1]
+    count = x.numel // x.shape[1]
+    running = [op.args.get("running_mean"), op.args.get("running_var")]
+
+    def per_channel(value: Value) -> Value:
+        return builder.reshape(builder.cast(value, dtype), (x.shape[1], *[1] * (len(x.shape) - 2)))
+
+    def average(value: Value) -> Value:
+        return builder.call(aten.div.Tensor, _sum(builder, value, dims, False, dtype), count)
+
+    def moved(old: Value | None, new: Value, correction: float) -> Value | None:
+        if old is None:
+            return None
+        new = builder.cast(builder.call(aten.detach.default, new), old.tensor_dtype)
+        kept = builder.call(aten.mul.Tensor, old, 1 - op["momentum"])
+        return builder.call(aten.add.Tensor, kept, new, alpha=op["momentum"] * correction)
+
+    training = op.args.get("training", False)
+    centre = average(x) if training else op["running_mean"]
+    centred = builder.call(aten.sub.Tensor, x, per_channel(centre))
+    variance = average(builder.call(aten.mul.Tensor, centred, centred)) if training else op["running_var"]
+    scale = builder.call(aten.rsqrt.default, builder.call(aten.add.Tensor, builder.cast(variance, dtype), op["eps"]))
+    if op["weight"] is not None:
+        scale = builder.call(aten.mul.Tensor, scale, op["weight"])
+    result = builder.call(aten.mul.Tensor, centred, per_channel(scale))
+    if op["bias"] is not None:
+        result = builder.call(aten.add.Tensor, result, per_channel(op["bias"]))
+    if training:
+        running = [moved(running[0], centre, 1), moved(running[1], variance, count / max(count - 1, 1))]
+    return [builder.cast(result, op["input"].dtype), None, None, *running]

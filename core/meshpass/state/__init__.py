@@ -1,0 +1,1 @@
+"""Where weights and optimizer state live between steps, and checkpoints of them."""

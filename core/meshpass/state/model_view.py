@@ -1,0 +1,134 @@
+"""The user's model as a window on the store: noticing edits to it, and making it whole for a while."""
+
+from __future__ import annotations
+
+import torch
+
+from meshpass._torch import version
+from meshpass.capture.placeholders import Placeholder, free, restore
+from meshpass.distributed.consistency import all_or_none, check_same_call, require_same
+from meshpass.errors import MeshpassError, RankError
+from meshpass.state.store import Store
+
+
+class ModelView:
+    """`is_gathered` is true between `show` and `hide`. `revision` grows when the model gains or loses a buffer."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._entries, self._shards = store, store.subject.tensors, store.shards
+        self.is_gathered = False
+        self.revision = 0
+        self.note_unedited()
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether reading the whole model takes every rank."""
+        return not self.is_gathered and any(map(self._store.is_spread, self._entries))
+
+    def _current_stamps(self) -> dict[str, tuple[int, ...]]:
+        held = self._store.subject.held()
+        stamps = [(id(t),) if isinstance(t, Placeholder) else (id(t), version(t), t.data_ptr()) for t in held]
+        return dict(zip(self._entries, stamps, strict=True))
+
+    def note_unedited(self) -> None:
+        """Take the model's tensors as they are now to be the Engine's own doing."""
+        self._stamps = self._current_stamps()
+
+    def edited(self) -> list[str]:
+        """The tensors that the user has written to or replaced since."""
+        stamps = self._current_stamps()
+        if stamps == self._stamps:
+            return []
+        rows = ((name, self._stamps.get(name, new), new) for name, new in stamps.items())
+        same_objects = {name: old[0] == new[0] for name, old, new in rows if old != new}
+        for name, is_same_object in same_objects.items():
+            entry, kept = self._entries[name], self._store.arrangements[name]
+            replaced = entry.is_parameter and not is_same_object
+            changed = (tuple(entry.tensor.shape), entry.tensor.dtype) != (kept.shape, kept.dtype)
+            if replaced or changed or isinstance(entry.tensor, Placeholder):
+                raise MeshpassError(
+                    f"{name} was replaced, reshaped or cast after the Engine was made.\n"
+                    "  Write to it in place, as load_state_dict does, or make a new Engine."
+                )
+        return list(same_objects)
+
+    def take_edits(self) -> None:
+        """Give every rank each edited tensor, as the first rank that edited it has it. Collective."""
+        store, world = self._store, self._shards.world
+        self._follow_structure()
+        store.optimizer.take_edits()
+        editors: dict[str, int] = {}
+        for rank, names in enumerate(world.gather_objects(all_or_none(world, self.edited))):
+            editors |= {name: rank for name in names if name not in editors}
+        for name, rank in editors.items():
+            kept, own, shown = store.arrangements[name], self._entries[name].tensor, store.shown_copy(name)
+            whole = torch.empty(kept.shape, dtype=kept.dtype, device=world.device)
+            whole = self._shards.broadcast(whole.copy_(own.detach()) if rank == world.rank else whole, rank)
+            store.follow_memory(name)
+            store.take_edit(name, whole)
+            if shown is None and self.is_gathered:
+                own.data = whole
+            elif shown is None:
+                free(own, name, world.device)
+        if editors:
+            store.optimizer.point_at_targets()
+        self.note_unedited()
+
+    def _follow_structure(self) -> None:
+        store, world = self._store, self._shards.world
+        came, went = all_or_none(world, store.subject.refresh)
+        require_same(world.gather_objects([*came, *went]), RankError, "buffers", "Change the model on every rank.")
+        for name in went:
+            store.remove(name)
+        for name in came:
+            store.add(name)
+        self.revision += bool(came or went)
+
+    def show(self) -> None:
+        """Make every tensor of the model whole. Collective."""
+        self.take_edits()
+        for name, entry in self._entries.items():
+            if self._store.is_spread(name):
+                whole = self._store.whole(name)
+                if self._store.shown_copy(name) is None:
+                    restore(entry.tensor, whole)
+        self.is_gathered = True
+        self.note_unedited()
+
+    def refresh_copies(self) -> None:
+        """Have this rank's second copies follow the model. A view from before the Engine writes without a stamp."""
+        unedited = not self.edited()
+        for name, entry in self._entries.items():
+            if len(self._store.arrangements[name].copies) > 1:
+                self._store.take_edit(name, entry.tensor.detach())
+        if unedited:
+            self.note_unedited()
+
+    def hide(self) -> None:
+        """Undo `show`, keeping whatever was written to the model meanwhile. Collective."""
+        check_same_call(self._shards.world, "the end of gathered")
+        self.take_edits()
+        self.is_gathered = False
+        for name, entry in self._entries.items():
+            # Writes through `.data` leave no stamp, so every shard is taken again.
+            if self._store.is_spread(name) or len(self._store.arrangements[name].copies) > 1:
+                self._store.take_edit(name, entry.tensor.detach())
+                if self._store.shown_copy(name) is None:
+                    free(entry.tensor, name, self._shards.device)
+        self.note_unedited()
+
+    def state_dict(self, keeps: bool, trainable_only: bool) -> dict[str, torch.Tensor]:
+        """Whole CPU copies, if this rank `keeps` them. Collective if the model is spread."""
+        subject, copies = self._store.subject, dict[str, torch.Tensor]()
+        names = subject.state_dict_names()
+        others = subject.model.state_dict(keep_vars=True) if None in names.values() and not trainable_only else {}
+        state = {}
+        for key, name in names.items():
+            if trainable_only and (name is None or not self._entries[name].tensor.requires_grad):
+                continue
+            if name is not None and name not in copies:
+                is_spread = self._store.is_spread(name) and not self.is_gathered
+                whole = self._store.whole(name) if is_spread else self._entries[name].tensor
+                copies[name] = whole.detach().to("cpu", copy=True) if keeps else whole.new_empty(0)
+            state[key] = others[key] if name is None else copies[name]
+        return state if keeps else {}

@@ -1,0 +1,366 @@
+"""The user's optimizer, pointed at whatever shard of each parameter this rank updates."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain, compress
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn, optim
+
+from meshpass._torch import foreach_mul, without_subclasses
+from meshpass.capture.placeholders import Placeholder, seal, unseal
+from meshpass.errors import StrategyError
+from meshpass.state.fused_adam import FusedAdam
+from meshpass.state.optimizer_parts import AliasedState, parts_of, seal_shard
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
+_FUSED_ON_EVERY_DEVICE = (optim.SGD, optim.Adam, optim.AdamW)
+_FUSIBLE = (*_FUSED_ON_EVERY_DEVICE, optim.Adagrad)
+
+
+WHOLE_STATE_REMEDY = (
+    "Use it inside `with engine.gathered(optimizer=True):` on every rank, or use engine.save and engine.load."
+)
+
+Around = Callable[[dict[str, torch.Tensor | None], Callable[[], object], Callable[[], None], Callable[[], None]], None]
+"""Given the gradients by name, calls the optimizer's step, with functions that start and end the update itself."""
+
+
+class _Updated(NamedTuple):
+    """The shards that an update is for. Those with no elements are left out, and are False in `is_filled`."""
+
+    given: Sequence[str]
+    is_filled: list[bool]
+    names: list[str]
+    targets: list[torch.Tensor]
+    in_float16: list[int]
+
+
+class LocalOptimizer:
+    """Edits the optimizer's `param_groups` in place, so that schedulers and hooks keep working.
+
+    During an update the groups hold the `targets`. At other times they hold the model's own parameters or, where
+    this rank updates only a shard, that shard, sealed.
+
+    Attributes:
+        around: if set, the step goes through it, so that hooks see full tensors.
+        after_update: called when the state may have new entries.
+    """
+
+    def __init__(self, optimizer: optim.Optimizer, parameters: Mapping[str, torch.Tensor]) -> None:
+        if not isinstance(optimizer, optim.Optimizer):
+            raise StrategyError(f"The optimizer is a {type(optimizer).__name__}.\n  Pass a torch.optim.Optimizer.")
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if isinstance(optimizer, optim.SparseAdam | optim.LBFGS) or (closure and closure.default is closure.empty):
+            raise StrategyError(
+                f"{type(optimizer).__name__} needs a closure or sparse gradients, and a compiled step has neither.\n"
+                "  Use an optimizer that takes one dense gradient a step, such as AdamW."
+            )
+        self.optimizer, self.parts = optimizer, parts_of(optimizer)
+        self.targets, self._originals, self._shown = dict(parameters), dict(parameters), dict(parameters)
+        self.around: Around | None = None
+        self.after_update: Callable[[], None] = lambda: None
+        self._name_of = {id(tensor): name for name, tensor in parameters.items()}
+        self._original_of: dict[int, torch.Tensor] = {}
+        self._seen: list[object] = []
+        self._is_stateless = False
+        self._names: list[str] = []
+        self._groups: dict[str, dict[str, Any]] = {}
+        self._owners: dict[str, optim.Optimizer] = {}
+        self._updated: _Updated | None = None
+        self._fused_adam = FusedAdam(optimizer, self._original_of)
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether updating shards equals updating the whole. Others may say so with `elementwise = True`."""
+        return bool(getattr(self.optimizer, "elementwise", self._steps_like(_ELEMENTWISE)))
+
+    @property
+    def has_stand_ins(self) -> bool:
+        """Whether some tensor that it updates is not the model's own."""
+        return bool(self._original_of)
+
+    def _steps_like(self, classes: Sequence[type[optim.Optimizer]]) -> bool:
+        owner = next(cls for cls in type(self.optimizer).__mro__ if "step" in vars(cls))
+        return any(inspect.unwrap(owner.step) is inspect.unwrap(cls.step) for cls in classes)  # type: ignore[attr-defined]
+
+    def names(self) -> list[str]:
+        """The parameters that the optimizer holds now; groups may be added between steps."""
+        groups = self.optimizer.param_groups
+        members = list(chain.from_iterable((group, *group["params"]) for group in groups))
+        if len(members) != len(self._seen) or not all(map(is_, members, self._seen)):
+            held = [tensor for group in groups for tensor in group["params"]]
+            for tensor in (tensor for tensor in held if id(tensor) not in self._name_of):
+                if isinstance(tensor, Placeholder):
+                    raise StrategyError(
+                        "Another Engine has sharded this optimizer.\n"
+                        "  Make a new optimizer, and carry its state over with engine.save and engine.load."
+                    )
+                raise StrategyError(
+                    f"The optimizer holds a tensor of shape {list(tensor.shape)} that the model and the loss lack.\n"
+                    "  Make it a parameter of one of them, and build the optimizer from this model."
+                )
+            names = [self._name_of[id(tensor)] for tensor in held]
+            if len(set(names)) < len(names):
+                raise StrategyError(
+                    "The optimizer holds a parameter twice.\n  List each once, as model.parameters() does."
+                )
+            is_new, self._names = names != self._names, names
+            self._groups = {self._name_of[id(tensor)]: group for group in groups for tensor in group["params"]}
+            self._owners = {self._name_of[id(t)]: part for part, group in self._all_groups() for t in group["params"]}
+            self._hold(self._shown)
+            self._seen = list(chain.from_iterable((group, *group["params"]) for group in groups))
+            # It is one pass over each shard where the others make several. Old counts may be on the wrong device.
+            if is_new and type(self.optimizer) in (optim.Adam, optim.AdamW) and not self.optimizer.state:
+                self._fuse_where_open()
+        return self._names
+
+    def holds(self, name: str) -> bool:
+        """Whether the parameter was in the optimizer at the last call of `names`."""
+        return name in self._groups
+
+    def group_of(self, name: str) -> dict[str, Any]:
+        """The settings of a parameter, as of the last call of `names`."""
+        return self._groups.get(name, {})
+
+    def _all_groups(self) -> list[tuple[optim.Optimizer, dict[str, Any]]]:
+        return [(part, group) for part in self.parts for group in part.param_groups]
+
+    def _hold(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        for _, group in self._all_groups():
+            group["params"][:] = [tensors[self._name_of[id(tensor)]] for tensor in group["params"]]
+
+    def states(self) -> list[dict[torch.Tensor, Any]]:
+        """The `state` of each part, by the model's own parameters. A user may have put a new dict there."""
+        if self.has_stand_ins:
+            aliased: dict[int, AliasedState] = {}  # A wrapper may share its inner optimizer's.
+            for part in self.parts:
+                if "state" in vars(part) and type(state := part.state) is not AliasedState:
+                    part.state = aliased.setdefault(id(state), AliasedState(self._original_of, state))
+        return [getattr(part, "state", {}) for part in self.parts]
+
+    def state_of(self, name: str) -> dict[str, Any]:
+        """The state for this rank's shard of a parameter, in the innermost optimizer that holds it."""
+        if name not in self._owners:
+            return {}
+        state: dict[str, Any] = self.states()[self.parts.index(self._owners[name])].get(self._originals[name], {})
+        return state
+
+    def set_state(self, name: str, state: dict[str, Any]) -> None:
+        """Replace that state."""
+        if name in self._owners:
+            states = self.states()[self.parts.index(self._owners[name])]
+            states.pop(self._originals[name], None)
+            if state:
+                states[self._originals[name]] = state
+
+    def retarget(self, pieces: Mapping[str, tuple[torch.Tensor, bool]]) -> None:
+        """Update these tensors from now on. Each comes with whether it is a shard."""
+        self.names()
+        self.states()
+        self._hold(self._originals)
+        for name, (tensor, is_shard) in pieces.items():
+            original, old = self._originals[name], self.targets[name]
+            if old is not original:
+                del self._name_of[id(old)], self._original_of[id(old)]
+            self.targets[name] = self._shown[name] = original
+            if tensor is not original:
+                target = self.targets[name] = nn.Parameter(tensor, tensor.is_floating_point() or tensor.is_complex())
+                self._name_of[id(target)], self._original_of[id(target)] = name, original
+                if is_shard:
+                    self._shown[name] = seal_shard(target, original, name)
+        self._updated, self._seen = None, []
+        self._fused_adam = FusedAdam(self.optimizer, self._original_of)  # It holds the old targets.
+        self.names()
+
+    @contextmanager
+    def showing_originals(self) -> Iterator[None]:
+        """Inside, the groups hold the model's own parameters."""
+        shown, self._shown, self._seen = self._shown, self._originals, []
+        try:
+            self.names()
+            yield
+        finally:
+            self._shown, self._seen = shown, []
+            self.names()
+
+    @contextmanager
+    def without_state(self) -> Iterator[None]:
+        """Inside, no parameter has state in the optimizer that owns it, so a state dict has only the rest."""
+        states = {name: self.state_of(name) for name in self.names()}
+        self._is_stateless = True
+        try:
+            for name in states:
+                self.set_state(name, {})
+            with self.showing_originals():
+                yield
+        finally:
+            self._is_stateless = False
+            for name, state in states.items():
+                self.set_state(name, state)
+
+    def around_state_dict(self, before: Callable[[], None], after: Callable[[dict[str, Any]], None]) -> None:
+        """Have these methods called around the optimizer's `state_dict`, for as long as their object lives."""
+        local = weakref.ref(self)
+
+        def hook(method: Callable[[], Any], _optimizer: optim.Optimizer, *args: Any) -> None:
+            if (call := method()) is not None and (alive := local()) is not None and not alive._is_stateless:
+                call(*args)
+
+        def rekey(_optimizer: optim.Optimizer) -> None:
+            # Loading makes a new dict, whose keys are the groups' shards and not the model's parameters.
+            if (alive := local()) is not None:
+                alive.states()
+
+        for part in (part for part in self.parts if "defaults" in vars(part)):
+            part.register_state_dict_pre_hook(partial(hook, weakref.WeakMethod(before)))
+            part.register_state_dict_post_hook(partial(hook, weakref.WeakMethod(after)))
+            part.register_load_state_dict_post_hook(rekey)
+
+    def settings(self) -> list[list[tuple[str, Any]]]:
+        """Each group's rate and other real numbers, as far as they can be read without waiting for a device."""
+        return [
+            [(key, value) for key, value in group.items() if isinstance(value, float) or key == "betas"]
+            for group in self.optimizer.param_groups
+        ]
+
+    def update(
+        self,
+        names: Sequence[str],
+        gradients: Sequence[torch.Tensor],
+        scale: torch.Tensor | None,
+        skip: torch.Tensor | None,
+    ) -> None:
+        """One optimizer step on these gradients, which may be overwritten. Other parameters get none.
+
+        Where `skip` is true nothing changes. A fused optimizer reads it on the device, so the host does not wait.
+        """
+        updated = self._pieces_for(names)
+        given = list(compress(gradients, updated.is_filled))
+        if skip is not None and (self.around is not None or not self._prepare_to_skip(updated.names)):
+            if skip.item():
+                return
+            skip = None
+        if scale is not None and given:
+            for position in updated.in_float16:
+                given[position] = given[position].float()
+            foreach_mul(given, scale)
+        with self._told_to_skip(skip):
+            if skip is not None or self.around is not None or not self._step_fused(updated, given):
+                self._step(updated, dict(zip(updated.names, given, strict=True)))
+        self.after_update()
+
+    def _step_fused(self, updated: _Updated, gradients: list[torch.Tensor]) -> bool:
+        with without_subclasses(), self._float16_widened(updated):  # Shards are sealed.
+            for position in updated.in_float16:
+                gradients[position] = gradients[position].float()
+            return self._fused_adam.step(updated.targets, gradients)
+
+    def _step(self, updated: _Updated, gradients: dict[str, torch.Tensor | None]) -> None:
+        during = ExitStack()
+
+        def start() -> None:
+            if self.has_stand_ins:
+                during.callback(self._hold, self._originals if self.around else self._shown)
+                self._hold(self.targets)
+                entries = (entry for name in self._names for entry in self.state_of(name).values())
+                for tensor in [*(self.targets[name] for name in self._names), *entries]:
+                    if isinstance(tensor, Placeholder):
+                        during.callback(seal, tensor, tensor.why, type(tensor))
+                        unseal(tensor)
+            during.enter_context(self._float16_widened(updated))
+            during.callback(self._drop_gradients)
+            self._drop_gradients()
+            for name, gradient in gradients.items():
+                self.targets[name].grad = gradient if gradient is None else gradient.to(self.targets[name].dtype)
+
+        vars(self.optimizer)["is_stepped_by_engine"] = True
+        try:
+            if self.around is None:
+                start()
+                self.optimizer.step()
+            else:
+                with self.showing_originals():
+                    self.around(gradients, self.optimizer.step, start, during.close)
+        finally:
+            during.close()
+            del vars(self.optimizer)["is_stepped_by_engine"]
+
+    def _drop_gradients(self) -> None:
+        for name in self._names:
+            if not isinstance(target := self.targets[name], Placeholder):
+                target.grad = None
+
+    def _pieces_for(self, names: Sequence[str]) -> _Updated:
+        if self._updated is None or self._updated.given != names:
+            is_filled = [self.targets[name].numel() > 0 for name in names]
+            filled = list(compress(names, is_filled))
+            targets = [self.targets[name] for name in filled]
+            in_float16 = [position for position, target in enumerate(targets) if target.dtype is torch.float16]
+            self._updated = _Updated(names, is_filled, filled, targets, in_float16)
+        return self._updated
+
+    def _prepare_to_skip(self, names: Sequence[str]) -> bool:
+        """Whether the optimizer's own kernels can leave out a step."""
+        groups = self.optimizer.param_groups
+        if self._steps_like(_FUSED_ON_EVERY_DEVICE):
+            self._fuse_where_open()
+        if not self._steps_like(_FUSIBLE) or not all(group.get("fused") for group in groups):
+            return False
+        # Fused SGD leaves a new momentum buffer uninitialised if it skips. Zeros equal none, but for dampening.
+        for name in (name for name in names if self._groups[name].get("momentum")):
+            if (state := self.state_of(name)).get("momentum_buffer") is None:
+                if self._groups[name]["dampening"]:
+                    return False
+                target = self.targets[name]
+                dtype = torch.float32 if target.dtype is torch.float16 else target.dtype
+                self.set_state(name, {**state, "momentum_buffer": torch.zeros_like(target, dtype=dtype)})
+        return True
+
+    def _fuse_where_open(self) -> None:
+        """Choose the fused kernel for each group that leaves the choice to torch."""
+        for group in self.optimizer.param_groups:
+            is_open = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
+            if is_open and not any(target.dtype.is_complex for target in group["params"]):
+                group["fused"] = True
+                for target in group["params"]:
+                    if "step" in (state := self.optimizer.state.get(target, {})):
+                        state["step"] = state["step"].to(target.device, torch.float32)
+
+    @contextmanager
+    def _told_to_skip(self, skip: torch.Tensor | None) -> Iterator[None]:
+        if skip is None:
+            yield
+            return
+        vars(self.optimizer)["found_inf"] = skip.float()  # As torch.amp.GradScaler passes it.
+        try:
+            yield
+        finally:
+            del vars(self.optimizer)["found_inf"]
+
+    @contextmanager
+    def _float16_widened(self, updated: _Updated) -> Iterator[None]:
+        """Update float16 weights in float32: unscaled gradients, their squares and Adam's `eps` would underflow."""
+        narrow = []
+        for position in updated.in_float16:
+            target = updated.targets[position]
+            narrow.append((target, target.data))
+            target.data = target.data.float()
+            for key, entry in (state := self.state_of(updated.names[position])).items():
+                if getattr(entry, "dtype", None) is torch.float16:
+                    state[key] = entry.float()
+        try:
+            yield
+        finally:
+            for target, data in narrow:
+                target.data = data.copy_(target.data)
