@@ -201,3 +201,22 @@ def test_a_plugin_can_stand_in_for_a_built_in_tool():
 def test_cuda_graphs_without_their_plugin_say_what_to_install():
     with only_plugins(), pytest.warns(auto.MeshpassWarning, match="Install meshpass-cuda"):
         auto.Engine(*unbiased(), strategy={"cuda_graphs": True}).step(batch())
+
+
+@torch.library.custom_op("opened::track", mutates_args=["peak"])
+def track(peak: torch.Tensor, x: torch.Tensor) -> None:
+    peak.copy_(torch.maximum(peak, x.abs().amax(0)))
+
+
+def test_a_model_may_call_an_op_that_mutates_a_buffer():
+    def forward(self, x):
+        hidden = self.a(x)
+        track(self.peak, hidden.detach())
+        return hidden / self.peak
+
+    def make():
+        model = Custom(forward, a=nn.Linear(4, 3))
+        model.register_buffer("peak", torch.zeros(3))
+        return sgd(model, F.mse_loss)
+
+    assert_equals_reference(make, batches(6, 6, 6), ranks=2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from torch.fx.node import map_arg
 from meshpass._torch import FakeTensor, OpOverload, tree_leaves
 from meshpass.capture.export import Export
 from meshpass.capture.failures import DATA_DEPENDENT_REMEDY
-from meshpass.capture.recording import Annotation, CoreOp, Recording
+from meshpass.capture.recording import Annotation, CoreOp, FunctionCall, Recording
 from meshpass.capture.sizes import Sizes, UnknownSizeError
 from meshpass.capture.tracer import SITE_KEY
 from meshpass.errors import CaptureError
-from meshpass.ir import Builder, Program, State, Value
+from meshpass.ir import Builder, Op, Program, State, Value
 from meshpass.ir.signature import kind_of, name_arguments
+from meshpass.ops import Meta
+from meshpass.ops.own_backward import filled
 
 _READS_STRIDES = ("aten.as_strided", "aten.as_strided_scatter", "aten.as_strided_copy")
 
@@ -80,6 +83,9 @@ def _import_call(builder: Builder, recording: Recording, sizes: Sizes, node: Nod
         ) from None
     if isinstance(examples[0], int | float):  # Arithmetic on sizes.
         return examples[0]
+    if getattr(node.target, "__name__", "").startswith("auto_functionalized"):
+        results = iter(_mutating_call(builder, node.target, args[0], kwargs, types, recording.device).results)
+        return [next(results) if isinstance(entry, torch.Tensor) else entry for entry in examples]
     if not isinstance(node.target, OpOverload):
         raise CaptureError(
             f"The model uses {node.target} {builder.origin}, which cannot be split or differentiated here.\n"
@@ -115,6 +121,20 @@ def _import_call(builder: Builder, recording: Recording, sizes: Sizes, node: Nod
         return builder.create("function", types, inputs=named["tensors"], call=note).results
     values = [next(results) if isinstance(entry, torch.Tensor) else entry for entry in examples]
     return values if several else values[0]
+
+
+def _mutating_call(
+    builder: Builder, on_copies: Any, target: OpOverload, kwargs: Any, types: list[Any], device: torch.device
+) -> Op:
+    """Export wraps a custom op that mutates, so that it runs on copies and returns them. That becomes one function."""
+    operands = [leaf for leaf in tree_leaves(dict(kwargs)) if isinstance(leaf, Value)]
+
+    def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        returned = on_copies(target, **filled(kwargs, tensors))
+        return [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
+
+    results = tuple(Meta.dense(shape, dtype) for shape, dtype, _ in types)
+    return builder.create("function", types, inputs=operands, call=FunctionCall(kind_of(target), run, results, device))
 
 
 def _dim_orders(node: Node, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
