@@ -39,7 +39,7 @@ RELEASE := fb361bc
 PRIVATE := plugins/amp/tests/test_amp_casts.py::test_emulated_kernels_are_widened_but_backward_is_handed_halves
 released-plugins: $(VENV)/.dev
 	rm -rf build/released && mkdir -p build/released
-	git archive $(RELEASE) plugins pyproject.toml | tar -x -C build/released
+	git archive $(RELEASE) plugins benchmarks tests conftest.py pyproject.toml | tar -x -C build/released
 	cd build/released && PYTHONPATH=$$(printf '%s:' $$PWD/plugins/*) $(abspath $(BIN))/pytest --quiet \
 		--numprocesses 2 --dist worksteal --deselect $(PRIVATE) plugins $(ARGS)
 

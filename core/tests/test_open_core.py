@@ -220,3 +220,31 @@ def test_a_model_may_call_an_op_that_mutates_a_buffer():
         return sgd(model, F.mse_loss)
 
     assert_equals_reference(make, batches(6, 6, 6), ranks=2)
+
+
+LOGGED = []
+
+
+@torch.library.custom_op("opened::log", mutates_args=())
+def log(x: torch.Tensor) -> None:
+    LOGGED.append(x.shape)
+
+
+log.register_fake(lambda x: None)
+
+
+def test_an_effect_that_the_model_calls_is_kept():
+    def forward(self, x):
+        log(x)
+        return self.a(x)
+
+    with only_plugins(own=plugin(ops={"opened::log": OpRecord(has_effect=True)})):
+        engine = auto.Engine(*sgd(Custom(forward, a=nn.Linear(4, 3)), F.mse_loss))
+        for one in batches(6, 6):
+            engine.step(one)
+    assert LOGGED == [(6, 4)] * 2
+
+
+def test_a_hook_that_returns_a_name_for_a_list_is_named():
+    with only_plugins(own=plugin(data_axes="ep")), pytest.raises(auto.PluginError, match="'ep', not a list"):
+        auto.Engine(*unbiased())

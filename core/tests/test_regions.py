@@ -139,6 +139,24 @@ def test_exceeding_the_capacity_raises_on_every_rank():
     simulate(run, 2)
 
 
+class Summed(torch.autograd.Function):
+    forward = staticmethod(lambda _, h: h.clone())
+    backward = staticmethod(lambda _, gradient: all_reduce(gradient, "x"))
+
+
+def test_a_collective_in_a_functions_backward_raises():
+    def run():
+        with pytest.raises(auto.LayoutError, match="cannot communicate"):
+            auto.Engine(*job_with(Summed.apply)(), strategy={"mesh": {"x": 2}}).step(batches(6)[0])
+
+    simulate(run, 2)
+
+
+def test_a_collectives_result_is_a_copy_on_one_rank_too():
+    job = job_with(lambda h: h * all_reduce(total := h.sum(1, keepdim=True), "x").mul_(2) / all_reduce(total, "x"))
+    assert_equals_reference(job, batches(6), {"mesh": {"x": 2}}, ranks=2)
+
+
 def leaks(self, x):
     kept = []
     out = per_rank(lambda h: kept.append(h) or h, [COLUMNS], COLUMNS)(self.a(x))
@@ -152,6 +170,8 @@ def leaks(self, x):
         (lambda self, x: per_rank(torch.sin, [COLUMNS], COLUMNS)(self.b(self.a(x))), "Pad it to a multiple of 2"),
         (lambda self, x: self.b(per_rank(torch.sin, [COLUMNS], {})(self.a(x))), "lies as Replicate"),
         (lambda self, x: self.b(per_rank(torch.sin, [COLUMNS] * 2, COLUMNS)(self.a(x))), "2 specs for 1 arguments"),
+        (lambda self, x: self.b(per_rank(torch.sin_, [COLUMNS], COLUMNS)(self.a(x))), "an argument in place"),
+        (lambda self, x: self.b(per_rank(torch.sin, [{"x": "Shard(1)"}], COLUMNS)(self.a(x))), "Give Shard"),
         (leaks, "did not return"),
     ],
 )

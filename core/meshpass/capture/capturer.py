@@ -122,6 +122,7 @@ class Capturer:
     ) -> Captured:
         """The forward program of a task on a batch of these shapes."""
         self.subject.refuse_unsupported()
+        _keep_effects(records)
         self.see(batch)
         key = (batch.signature(sizes=False), task, frozenset(trainable))
         shapes = [tuple(tensor.shape) for tensor in batch.tensors]
@@ -226,6 +227,15 @@ class Capturer:
             # Nothing that the model marked is used, and a section turned on with no marks would choose its own.
             captured.requests = {name: why for name, why in captured.requests.items() if name != "recompute"}
         return captured
+
+
+def _keep_effects(records: OpTable) -> None:
+    """Export would drop an op whose result is unused, before the importer could ask its record."""
+    for kind in (kind for kind, record in records.records.items() if record.has_effect and "." in kind):
+        namespace, _, name = kind.partition(".")
+        packet = getattr(getattr(torch.ops, namespace), name, None)
+        for overload in packet.overloads() if packet else ():
+            torch.fx.has_side_effect(getattr(packet, overload))
 
 
 def _sizes_in(made: Export, shapes: list[Shape]) -> Sizes | None:

@@ -92,8 +92,8 @@ def _import_call(builder: Builder, recording: Recording, sizes: Sizes, node: Nod
             "  Write it with ordinary torch ops, or wrap it in a torch.autograd.Function."
         )
     kind = kind_of(node.target)
-    if not types and kind != "aten._assert_async":  # A check of shapes, which hold for the whole program.
-        return example
+    if not types and kind != "aten._assert_async" and not builder.program.records.of(kind).has_effect:
+        return example  # A check of shapes, which hold for the whole program.
     named = name_arguments(node.target, args, kwargs)
     if named.get("device") is not None:  # Ranks share a program, and each runs it on a GPU of its own.
         named["device"] = torch.device(torch.device(named["device"]).type)

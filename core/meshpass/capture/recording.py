@@ -98,7 +98,6 @@ class Recording:
     op_mesh: ProcessMesh | None = None
     entry_frame: FrameType | None = None
     mesh_was_read: bool = False
-    region_axes: tuple[str, ...] = ()
     _regions: int = 0
     _calls: int = 0
 

@@ -7,14 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from meshpass._torch import version
 from meshpass.capture.recording import CoreOp, current
 from meshpass.errors import LayoutError
 from meshpass.layout import Partial, Placement, Replicate, Shard
+
+_region_axes: ContextVar[tuple[str, ...]] = ContextVar("region_axes", default=())
 
 AxisSpec = Mapping[str, Placement]
 """How a tensor lies along each of a region's axes, outside the region. An axis that is left out replicates."""
@@ -55,7 +59,10 @@ def per_rank(
                 arg if spec is None else _to_local(arg, {axis: spec.get(axis, Replicate()) for axis in axes})
                 for arg, spec in zip(args, in_specs, strict=True)
             ]
+            before = _versions(given)
             results = [returned] if isinstance(returned := fn(*given, **kwargs), torch.Tensor) else returned
+            if _versions(given) != before:
+                raise LayoutError("A per-rank region changes an argument in place.\n  Return the new value instead.")
             _require_count("results", results, outs)
             joined = tuple(map(_from_local, results, outs))
         return joined[0] if is_single else joined
@@ -64,7 +71,13 @@ def per_rank(
 
 
 def axis_size(axis: str) -> int:
-    """The number of ranks along a mesh axis: 1 if the mesh lacks it, and in plain PyTorch."""
+    """The number of ranks along one of the region's axes: 1 if the mesh lacks it, and in plain PyTorch."""
+    if axis not in _region_axes.get():
+        raise LayoutError(
+            f"{axis!r} is used outside a per-rank region over it.\n"
+            "  Give one axis that per_rank's specs name, from the region's own code. An autograd.Function and a "
+            "record's backward run later, and cannot communicate."
+        )
     if (recording := current.get()) is None:
         return 1
     recording.mesh_was_read = True
@@ -74,7 +87,7 @@ def axis_size(axis: str) -> int:
 def axis_index(axis: str) -> torch.Tensor:
     """This rank's position along the axis, as a 0-d tensor. Ranks share a program, so Python cannot branch on it."""
     device = recording.device if (recording := current.get()) else None
-    return _to_local(torch.arange(_members(axis), device=device), {axis: Shard(0)}).reshape(())
+    return _to_local(torch.arange(axis_size(axis), device=device), {axis: Shard(0)}).reshape(())
 
 
 def all_reduce(x: torch.Tensor, axis: str) -> torch.Tensor:
@@ -94,7 +107,7 @@ def reduce_scatter(x: torch.Tensor, axis: str, dim: int = 0) -> torch.Tensor:
 
 def all_to_all(x: torch.Tensor, axis: str, split_dim: int = 0, concat_dim: int = 0) -> torch.Tensor:
     """Cut `x` into one chunk for each rank along `split_dim`, and join what arrives along `concat_dim`."""
-    count, split_dim, concat_dim = _members(axis), split_dim % x.ndim, concat_dim % x.ndim
+    count, split_dim, concat_dim = axis_size(axis), split_dim % x.ndim, concat_dim % x.ndim
     if split_dim != concat_dim:
         return _resharded(x, axis, Shard(concat_dim), Shard(split_dim))
     _require_divisible(x.shape[split_dim], count, axis, split_dim)
@@ -111,7 +124,7 @@ def uneven_all_to_all(
     rows, and how many came from each. The default capacity holds all rows of all ranks; a step that exceeds a
     smaller one raises. To send results back, call it again with the returned counts and `capacity=len(x)`.
     """
-    count = _members(axis)
+    count = axis_size(axis)
     rows = count * len(x) if capacity is None else capacity
     if counts.shape != (count,) or counts.is_floating_point():
         raise LayoutError(
@@ -129,38 +142,27 @@ def uneven_all_to_all(
 
 def shift(x: torch.Tensor, axis: str, offset: int = 1) -> torch.Tensor:
     """Send `x` to the rank `offset` places further along the axis, in a ring, and return what arrives."""
-    if offset % _members(axis) == 0:
-        return x
+    if offset % axis_size(axis) == 0:
+        return x.clone()
     return _core_op("shift", x.shape, {"value": x}, axes=(axis,), offset=offset)
 
 
 @contextmanager
 def _inside(axes: tuple[str, ...]) -> Iterator[None]:
-    if (recording := current.get()) is None:
-        yield
-        return
-    outer = recording.region_axes
-    if taken := [axis for axis in axes if axis in outer]:
-        raise recording.refusal(
-            f"opens a per-rank region over {taken[0]!r} inside another", "Call the function itself."
-        )
-    recording.region_axes = (*outer, *axes)
+    if taken := [axis for axis in axes if axis in _region_axes.get()]:
+        raise LayoutError(f"A per-rank region over {taken[0]!r} is opened inside another.\n  Call its function itself.")
+    token = _region_axes.set((*_region_axes.get(), *axes))
     try:
         yield
     finally:
-        recording.region_axes = outer
+        _region_axes.reset(token)
 
 
-def _members(axis: str) -> int:
-    if (recording := current.get()) is not None and axis not in recording.region_axes:
-        raise recording.refusal(
-            f"uses a collective along {axis!r} outside a per-rank region over it", "Name the axis in per_rank's specs."
-        )
-    return axis_size(axis)
+def _versions(tensors: Sequence[Any]) -> list[int]:
+    return [version(t) for t in tensors if isinstance(t, torch.Tensor) and not t.is_inference()]
 
 
 def _resharded(x: torch.Tensor, axis: str, old: Placement, new: Placement) -> torch.Tensor:
-    _members(axis)
     return _to_local(_from_local(x, {axis: old}), {axis: new})
 
 
@@ -180,7 +182,7 @@ def _from_local(x: torch.Tensor, spec: AxisSpec) -> torch.Tensor:
     for axis, placement in placements.items():
         if isinstance(placement, Shard):
             shape[placement.dim] *= axis_size(axis)
-    return _core_op("from_local", shape, {"value": x}, placements=placements) if placements else x
+    return _core_op("from_local", shape, {"value": x}, placements=placements) if placements else x.clone()
 
 
 def _in_effect(x: torch.Tensor, spec: AxisSpec) -> dict[str, Placement]:
@@ -189,6 +191,8 @@ def _in_effect(x: torch.Tensor, spec: AxisSpec) -> dict[str, Placement]:
         raise LayoutError(f"per_rank has a spec for a {type(x).__name__}.\n  Give None for what is not a tensor.")
     placements = {}
     for axis, placement in spec.items():
+        if not isinstance(placement, Placement):
+            raise LayoutError(f"per_rank has {placement!r} for {axis!r}.\n  Give Shard(dim), Replicate() or Partial().")
         if isinstance(placement, Shard):
             if not -x.ndim <= placement.dim < x.ndim:
                 raise LayoutError(f"{placement} names a dim that shape {list(x.shape)} lacks.\n  Correct the spec.")
@@ -202,7 +206,7 @@ def _require_divisible(size: int, parts: int, axis: str, dim: int) -> None:
     if size % parts:
         raise LayoutError(
             f"A per-rank region cuts dim {dim}, of size {size}, along {axis!r}, and every rank needs the same shape.\n"
-            f"  Pad it to a multiple of {parts}."
+            f"  Pad it to a multiple of {parts}; for the batch dim, in each micro-batch."
         )
 
 

@@ -30,14 +30,14 @@ class _Template(nn.Module):
         self.operands = nn.ParameterList(nn.Parameter(empty, empty.is_floating_point()) for empty in empties)
 
     def forward(self, _batch: torch.Tensor) -> Any:
-        return self.fn(*self.operands)
+        return self.fn(*(operand.clone() for operand in self.operands))
 
 
 def inline(builder: Builder, context: Context, fn: Callable[..., Any], *values: Value, **constants: Any) -> list[Value]:
     """Insert the ops of `fn(*values, **constants)`, which is plain torch, and return its results.
 
     It is for capture and forward passes. `fn` may hold a per-rank region, and must depend on its arguments alone:
-    in one program it is captured once for each set of shapes and constants.
+    in one program it is captured once for each set of shapes and constants. It gets copies, which it may change.
     """
     program = builder.program
     mesh = builder.mesh or program.mesh

@@ -168,6 +168,8 @@ class Registry:
             if impl.plugin_name not in skip:
                 with blame(impl.plugin_name, f"answering {hook}"):
                     returned = impl.function(*(arguments[name] for name in impl.argnames)) or ()
+                    if isinstance(returned, str):
+                        raise TypeError(f"it returns {returned!r}, not a list")
                     items = returned.items() if isinstance(returned, Mapping) else returned
                     found += [(impl.plugin_name, item) for item in items]
         return found
@@ -180,6 +182,7 @@ class Registry:
         records, owners = dict(BUILTIN_RECORDS.records), dict[str, str]()
         for hook in ("meshpass_ops", "meshpass_sharding_rules"):
             for plugin, (kind, given) in self.collect(hook):
+                kind = kind.replace("::", ".")
                 if plugin in skip and kind.partition(".")[0] not in (plugin, f"meshpass_{plugin}"):
                     continue
                 if owners.setdefault(kind, plugin) != plugin:

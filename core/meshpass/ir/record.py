@@ -72,6 +72,10 @@ class OpRecord:
     transpose: Callable[[Any], tuple[str, dict[str, Any]]] | None = None
     spans_meshes: bool = False
 
+    def __post_init__(self) -> None:
+        if self.precision not in (None, "low", "full", "follow"):
+            raise ValueError(f"An OpRecord's precision is 'low', 'full' or 'follow', not {self.precision!r}.")
+
 
 class OpTable:
     """Records by op kind, such as `aten.linear`. What torch declares of an overload needs no entry."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from meshpass._torch import OpOverload, tree_leaves
+from meshpass.errors import PluginError
 from meshpass.ir import map_values
 from meshpass.ir.record import Backward
 from meshpass.ir.signature import call_arguments
@@ -39,5 +40,11 @@ class _WithBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (_, args, backward), saved = context.call, context.saved_tensors
-        return None, *backward(filled(args, saved[: context.count]), list(saved[context.count :]), list(gradients))
+        (target, args, backward), saved = context.call, context.saved_tensors
+        made = backward(filled(args, saved[: context.count]), list(saved[context.count :]), list(gradients))
+        if isinstance(made, torch.Tensor) or len(made) != context.count:
+            raise PluginError(
+                f"The backward in the record of {target} does not match its {context.count} tensor operands.\n"
+                "  Return a tuple with a gradient, or None, for each."
+            )
+        return None, *made
