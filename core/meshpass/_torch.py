@@ -43,6 +43,8 @@ MODULE_INTERNALS = (
     *("_backward_hooks", "_backward_pre_hooks"),
 )
 """The attributes of a module that every call of it depends on."""
+HOOK_OPTIONS = ("_forward_hooks_always_called", "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
+"""These change only together with the hooks themselves."""
 
 
 def schema(op: OpOverload) -> Any:
@@ -343,3 +345,17 @@ def prefixed_store(prefix: str, store: Any = None) -> Any:
 def called_module(frame: FrameType) -> nn.Module | None:
     """The module that a frame is the call of, hooks included."""
     return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
+
+
+@contextmanager
+def without_fx_extras() -> Iterator[None]:
+    """Export would give each node a stack trace and each passing graph its Python source. Capture reads neither."""
+    from torch.fx._lazy_graph_module import _use_lazy_graph_module
+
+    before = getattr(torch.fx.config, "do_not_emit_stack_traces", False)
+    torch.fx.config.do_not_emit_stack_traces = True
+    try:
+        with _use_lazy_graph_module(True):
+            yield
+    finally:
+        torch.fx.config.do_not_emit_stack_traces = before

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from meshpass._torch import FakeTensorMode, assume, mixing_with_the_host, true_lstm_shapes
+from meshpass._torch import FakeTensorMode, assume, mixing_with_the_host, true_lstm_shapes, without_fx_extras
 from meshpass.capture.batch import Batch
 from meshpass.capture.captured_module import CapturedModule, OutputForm, Task
 from meshpass.capture.failures import explain
@@ -90,7 +90,13 @@ def export(
     token = current.set(recording)
     try:
         # The Engine moves the model's parameters and buffers, but not a tensor in a closure or a plain attribute.
-        with _quietly(), torch.enable_grad(), mixing_with_the_host(recording.device), true_lstm_shapes():
+        with (
+            _quietly(),
+            torch.enable_grad(),
+            mixing_with_the_host(recording.device),
+            true_lstm_shapes(),
+            without_fx_extras(),
+        ):
             exported = torch.export.export(_Step(run), (states, inputs), dynamic_shapes=dynamic, strict=False)
             made.graph = decomposed(exported)
     except MeshpassError:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import gc
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from meshpass._torch import steps_unobserved, without_subclasses
+from meshpass._torch import steps_unobserved
 from meshpass.capture import Batch, Capturer, Task
 from meshpass.codegen import Graphs, Runtime, runtime_for
 from meshpass.compiler import Compiled, Request, compile_step
@@ -204,7 +204,7 @@ class Stepper:
 
     def _checked(self, batch: Any, task: Task, local: bool) -> Batch:
         self.require_mesh_fits()
-        if task == "train" and not any(self._trainable()):
+        if task == "train" and not self.trainable():
             raise MeshpassError("There is nothing to train.\n  Give the Engine an optimizer with unfrozen parameters.")
         if self._view.is_gathered:
             raise MeshpassError("The Engine cannot run inside `with engine.gathered():`.\n  Leave that block first.")
@@ -223,12 +223,7 @@ class Stepper:
 
     def trainable(self, task: Task = "train") -> tuple[str, ...]:
         """The parameters that a task computes gradients for."""
-        with without_subclasses():  # An absent tensor would run Python for each attribute.
-            return tuple(self._trainable()) if task == "train" else ()
-
-    def _trainable(self) -> Iterator[str]:
-        names, tensors = self._optimizer.names() if self._optimizer else [], self._store.subject.tensors
-        return (name for name in names if tensors[name].tensor.requires_grad)
+        return self._optimizer.trainable() if self._optimizer and task == "train" else ()
 
     def _key(self, batch: Batch, task: Task) -> Hashable:
         return batch.signature(), task, self.trainable(task)

@@ -36,24 +36,28 @@ class _Share:
     flat_counts: torch.Tensor | None = None
     counts: tuple[torch.Tensor, ...] = ()
 
-    def step(self, gradients: Sequence[torch.Tensor], states: list[dict[str, Any]]) -> None:
+    def step(self, gradients: Sequence[torch.Tensor], states: list[dict[str, Any]]) -> bool:
+        """Returns whether it has put new counts in the states."""
         keys = _MOMENTS[: 2 + self.group["amsgrad"]]
         moments = [list(map(itemgetter(key), states)) if key in keys else [] for key in _MOMENTS]
         counts = list(map(itemgetter("step"), states))
-        if self.flat_counts is None or not all(map(is_, counts, self.counts)):
+        is_new = not all(map(is_, counts, self.counts)) or not self.counts
+        if is_new or self.flat_counts is None:
             self.flat_counts = torch.stack(counts)
             self.counts = self.flat_counts.unbind()
             for state, view in zip(states, self.counts, strict=True):
                 state["step"] = view
         self.flat_counts.add_(1)
         fused_adam(self.weights, [gradients[i] for i in self.gradient_positions], moments, self.counts, self.group)
+        return is_new
 
 
 class FusedAdam:
-    """Steps a stock `Adam` or `AdamW`."""
+    """Steps a stock `Adam` or `AdamW`. `has_new_counts` says whether the last step replaced entries of the state."""
 
     def __init__(self, optimizer: optim.Optimizer, original_of: Mapping[int, torch.Tensor]) -> None:
         self._optimizer, self._original_of = optimizer, original_of
+        self.has_new_counts = False
         self._seen: list[object] = []
         self._shares: list[_Share] | None = None
 
@@ -73,8 +77,7 @@ class FusedAdam:
             return False
         # The label that `step` has in a profile.
         with torch.profiler.record_function(f"Optimizer.step#{type(optimizer).__name__}.step"):
-            for share, states in work:
-                share.step(gradients, states)
+            self.has_new_counts = sum(share.step(gradients, states) for share, states in work) > 0
         note_stepped(optimizer)
         return True
 

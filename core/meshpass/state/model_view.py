@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from meshpass._torch import version
+from meshpass._torch import version, without_subclasses
 from meshpass.capture.placeholders import Placeholder, free, restore
 from meshpass.distributed.consistency import all_or_none, check_same_call, require_same
 from meshpass.errors import MeshpassError, RankError
@@ -25,32 +25,39 @@ class ModelView:
         """Whether reading the whole model takes every rank."""
         return not self.is_gathered and any(map(self._store.is_spread, self._entries))
 
-    def _current_stamps(self) -> dict[str, tuple[int, ...]]:
+    def _current_stamps(self) -> tuple[list[int], ...]:
         held = self._store.subject.held()
-        stamps = [(id(t),) if isinstance(t, Placeholder) else (id(t), version(t), t.data_ptr()) for t in held]
-        return dict(zip(self._entries, stamps, strict=True))
+        with without_subclasses():  # A placeholder would run Python for each attribute.
+            return list(map(id, held)), list(map(version, held)), list(map(torch.Tensor.data_ptr, held))
 
     def note_unedited(self) -> None:
         """Take the model's tensors as they are now to be the Engine's own doing."""
-        self._stamps = self._current_stamps()
+        self._names, self._stamps = list(self._entries), self._current_stamps()
 
     def edited(self) -> list[str]:
         """The tensors that the user has written to or replaced since."""
         stamps = self._current_stamps()
         if stamps == self._stamps:
             return []
-        rows = ((name, self._stamps.get(name, new), new) for name, new in stamps.items())
-        same_objects = {name: old[0] == new[0] for name, old, new in rows if old != new}
-        for name, is_same_object in same_objects.items():
-            entry, kept = self._entries[name], self._store.arrangements[name]
+        before = dict(zip(self._names, zip(*self._stamps, strict=True), strict=True))
+        edited = []
+        for (name, entry), new in zip(self._entries.items(), zip(*stamps, strict=True), strict=True):
+            old, kept = before.get(name, new), self._store.arrangements[name]
+            is_same_object, is_placeholder = old[0] == new[0], isinstance(entry.tensor, Placeholder)
+            if old == new or (is_same_object and is_placeholder):
+                continue
             replaced = entry.is_parameter and not is_same_object
-            changed = (tuple(entry.tensor.shape), entry.tensor.dtype) != (kept.shape, kept.dtype)
-            if replaced or changed or isinstance(entry.tensor, Placeholder):
+            if (
+                replaced
+                or is_placeholder
+                or (tuple(entry.tensor.shape), entry.tensor.dtype) != (kept.shape, kept.dtype)
+            ):
                 raise MeshpassError(
                     f"{name} was replaced, reshaped or cast after the Engine was made.\n"
                     "  Write to it in place, as load_state_dict does, or make a new Engine."
                 )
-        return list(same_objects)
+            edited.append(name)
+        return edited
 
     def take_edits(self) -> None:
         """Give every rank each edited tensor, as the first rank that edited it has it. Collective."""

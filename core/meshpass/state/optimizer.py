@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, compress
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -124,6 +124,12 @@ class LocalOptimizer:
             if is_new and type(self.optimizer) in (optim.Adam, optim.AdamW) and not self.optimizer.state:
                 self._fuse_where_open()
         return self._names
+
+    def trainable(self) -> tuple[str, ...]:
+        """Those of `names` that ask for a gradient."""
+        names = self.names()
+        with without_subclasses():  # A placeholder would run Python for each attribute.
+            return tuple(compress(names, map(attrgetter("requires_grad"), map(self._originals.get, names))))
 
     def holds(self, name: str) -> bool:
         """Whether the parameter was in the optimizer at the last call of `names`."""
@@ -256,9 +262,11 @@ class LocalOptimizer:
                 given[position] = given[position].float()
             foreach_mul(given, scale)
         with self._told_to_skip(skip):
-            if skip is not None or self.around is not None or not self._step_fused(updated, given):
+            is_fused = skip is None and self.around is None and self._step_fused(updated, given)
+            if not is_fused:
                 self._step(updated, dict(zip(updated.names, given, strict=True)))
-        self.after_update()
+        if not is_fused or self._fused_adam.has_new_counts or updated.in_float16:
+            self.after_update()
 
     def _step_fused(self, updated: _Updated, gradients: list[torch.Tensor]) -> bool:
         with without_subclasses(), self._float16_widened(updated):  # Shards are sealed.

@@ -167,7 +167,7 @@ class OptimizerStates:
 
     def _current_entries(self) -> list[Any]:
         states = chain.from_iterable(state.values() for state in self.local.states()) if self.local else ()
-        return list(chain.from_iterable(state.values() for state in states if isinstance(state, dict)))
+        return list(chain.from_iterable(map(dict.values, filter(dict.__instancecheck__, states))))
 
     def _has_same_entries(self) -> bool:
         entries = self._current_entries()

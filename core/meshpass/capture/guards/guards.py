@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from meshpass._torch import global_forward_hooks, without_subclasses
+from meshpass._torch import HOOK_OPTIONS, global_forward_hooks, without_subclasses
 from meshpass.capture.captured_module import CapturedModule
 from meshpass.capture.guards.assumptions import Assumptions, kind_of
 from meshpass.capture.guards.holders import ClassHolder, FieldHolder, SetHolder, TupleHolder
@@ -136,6 +136,7 @@ class Guards:
         objects = [slot.value for slot in self._slots if isinstance(slot.value, torch.nn.Module)]
         self._objects, self._classes = objects, list(map(type, objects))
         sized = [h for h in walk.holders.values() if not isinstance(h, FieldHolder | TupleHolder)]
+        sized = [holder for holder in sized if not holder.path.endswith(HOOK_OPTIONS)]
         self._sized = [_container(h) for h in sized if h.is_read or isinstance(_container(h), Mapping)]
         self._lengths = list(map(len, self._sized))
         self._probes = [(read, self._expected[path]) for path, read in walk.probes.items() if path in self._expected]
@@ -144,6 +145,7 @@ class Guards:
     def _list_checks(self) -> None:
         fields = [slot for slot in self._slots if isinstance(slot.holder, FieldHolder)]
         entries = [slot for slot in self._slots if not isinstance(slot.holder, FieldHolder | TupleHolder)]
+        entries = [slot for slot in entries if slot.key not in HOOK_OPTIONS]
         self._checks: list[tuple[Callable[..., Any], list[Any], list[Any], list[Any]]] = [
             (read, [_container(slot.holder) for slot in slots], [s.key for s in slots], [s.value for s in slots])
             for read, slots in ((getitem, entries), (getattr, fields))
