@@ -6,7 +6,7 @@ DIST ?= dist
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz bench bench-deepspeed multi-host installs gpu-check gpu-wheels dist
+.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-zoo bench bench-real bench-deepspeed multi-host installs gpu-check gpu-wheels dist
 
 demo: $(VENV)/.installed
 	$(BIN)/meshpass demo
@@ -50,6 +50,17 @@ sweep: $(VENV)/.dev
 SEEDS ?= 0:2000
 fuzz: $(VENV)/.installed
 	PYTHONPATH=tests $(BIN)/python -m random_jobs $(SEEDS) $(ARGS)
+
+# Whole families against plain PyTorch: make census-architectures ARGS=causal:llama judges one.
+census-architectures census-operators: census-%: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m census $* $(ARGS)
+
+census-zoo: $(VENV)/.dev
+	$(INSTALL) diffusers
+	PYTHONPATH=tests $(BIN)/python -m census zoo $(ARGS)
+
+bench-real: $(VENV)/.dev
+	$(BIN)/python benchmarks/real_jobs.py $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)

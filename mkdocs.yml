@@ -17,7 +17,16 @@ plugins:
 nav:
   - index.md
   - Using:
-      [training.md, strategies.md, moving-over.md, python-state.md, weights.md, checkpoints.md, clusters.md, gpus.md]
+      - training.md
+      - strategies.md
+      - moving-over.md
+      - shapes.md
+      - dynamic-python.md
+      - python-state.md
+      - weights.md
+      - checkpoints.md
+      - clusters.md
+      - gpus.md
   - Tools: [explain.md, verify.md, profiling.md]
   - Bundled plugins:
       - plugins/amp.md

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
-from itertools import chain
+from itertools import chain, product
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -20,17 +22,23 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.optim.optimizer import _foreach_supported_types, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+from torch.utils._sympy.functions import FloorDiv, IntTrueDiv, PythonMod
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
+    "FloorDiv",
+    "IntTrueDiv",
     "OpOverload",
+    "PythonMod",
     "TorchDispatchMode",
     "TreeSpec",
     "tree_flatten",
     "tree_leaves",
     "tree_map",
+    "tree_map_only",
     "tree_unflatten",
 ]
 
@@ -298,7 +306,8 @@ def without_subclasses() -> AbstractContextManager[Any]:
 
 def example_size(size: Any) -> int:
     """A size as it is in the capture under way, without making the capture depend on it."""
-    return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
+    is_known = isinstance(size, torch.SymInt) and size.node.hint is not None
+    return int(size.node.hint) if is_known else int(size)
 
 
 def expression(number: Any) -> Any:
@@ -311,8 +320,54 @@ def shape_conditions(size: torch.SymInt) -> list[Any]:
     env: Any = size.node.shape_env
     assumed = [guard.expr for guard in env.guards]
     assumed += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
-    assumed += [(symbol >= bounds.lower) & (symbol <= bounds.upper) for symbol, bounds in env.var_to_range.items()]
-    return [env.replace(condition) for condition in assumed]
+    for symbol, bounds in env.var_to_range.items():
+        assumed += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
+        assumed += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
+    return [env.replace(one) for one in assumed if not any(map(depends_on_data, one.free_symbols))]
+
+
+def depends_on_data(symbol: Any) -> bool:
+    """Whether a symbol of a trace stands for a number that only real tensors can give."""
+    return bool(symbol.name.startswith(("u", "zuf")))
+
+
+class _Printer(PythonPrinter):
+    def _print_Float(self, number: Any) -> str:
+        return repr(float(number))
+
+    def _print_BooleanTrue(self, _: Any) -> str:
+        return "True"
+
+    def _print_BooleanFalse(self, _: Any) -> str:
+        return "False"
+
+
+def python_source(formula: Any) -> str:
+    """A sympy formula, torch's own functions included, as a Python expression that may use `math`."""
+    return str(_Printer().doprint(formula)).replace("torch.sym_float", "float").replace("torch._sym_sqrt", "math.sqrt")
+
+
+def new_shape_env() -> Any:
+    """What keeps a fake mode's symbols, and its assumptions about them."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return ShapeEnv(duck_shape=False, should_record_events=False)
+
+
+def new_symbol(env: Any, name: str, hint: int) -> Any:
+    """A sympy symbol that `env` takes for a size of at least 2."""
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    return env.create_symbol(hint, LocalSource(name), DimDynamic.DYNAMIC)
+
+
+def symbolic_number(env: Any, formula: Any, hint: float) -> Any:
+    """The `SymInt` or `SymFloat` of a formula over the symbols of `env`."""
+    from torch.fx.experimental.sym_node import SymNode
+
+    kind: Any = torch.SymInt if isinstance(hint, int) else torch.SymFloat
+    return kind(SymNode(formula, env, type(hint), hint))
 
 
 def assume(condition: Any) -> None:
@@ -344,7 +399,7 @@ def prefixed_store(prefix: str, store: Any = None) -> Any:
 
 def called_module(frame: FrameType) -> nn.Module | None:
     """The module that a frame is the call of, hooks included."""
-    return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
+    return frame.f_locals["self"] if frame.f_code is _plain_module_call.__code__ else None
 
 
 @contextmanager
@@ -359,3 +414,124 @@ def without_fx_extras() -> Iterator[None]:
             yield
     finally:
         torch.fx.config.do_not_emit_stack_traces = before
+
+
+def symbol_hints(size: torch.SymInt) -> dict[Any, Any]:
+    """The symbols of the trace that a size belongs to, each with its value in the example."""
+    env: Any = size.node.shape_env
+    return dict(env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val)
+
+
+def grouped_mm(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """One product for each group of rows, or of the contracted dim."""
+    return torch._grouped_mm(left, right, ends)
+
+
+def is_from_data(number: Any) -> bool:
+    """Whether it is a symbolic number that only real tensors could give."""
+    is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_symbolic and any(map(depends_on_data, getattr(expression(number), "free_symbols", ())))
+
+
+@contextmanager
+def asked_numbers(
+    ask: Callable[[Any, bool | None], bool], as_text: Callable[[Any, str], str], wanted: Callable[[], bool]
+) -> Iterator[None]:
+    """While `wanted()`, have `ask(condition, guess)` decide conditions on data, and `as_text` format such numbers."""
+    as_bool: Any = torch.SymBool.__bool__
+    check: Any = torch._check_with
+
+    def decide(condition: Any) -> bool:
+        return ask(condition, None) if wanted() and is_from_data(condition) else bool(as_bool(condition))
+
+    def checked(kind: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        caller: Any = sys._getframe(1)
+        while caller.f_code.co_name.startswith("_check") and caller.f_globals is vars(torch):
+            caller = caller.f_back
+        is_asked = wanted() and is_from_data(condition) and caller.f_globals is not vars(torch)
+        return check(kind, ask(condition, True) if is_asked else condition, *args, **kwargs)
+
+    def formatted(number: Any, spec: str = "") -> str:
+        return as_text(number, spec) if wanted() and is_from_data(number) else format(repr(number), spec)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(torch.SymBool, "__bool__", decide))
+        stack.enter_context(patch.object(torch, "_check_with", checked))
+        for kind, name in product((torch.SymInt, torch.SymFloat), ("__format__", "__str__")):
+            stack.enter_context(patch.object(kind, name, formatted))
+        yield
+
+
+def intercepted_modules(handler: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Have `handler(module, call, args, kwargs)` make this thread's calls of modules, hooks included."""
+    thread = threading.get_ident()
+
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return _plain_module_call(module, *args, **kwargs)
+        return handler(module, partial(_plain_module_call, module), args, kwargs)
+
+    return patch.object(nn.Module, "_call_impl", call)
+
+
+_plain_module_call: Any = nn.Module._call_impl
+
+
+@contextmanager
+def outside_export() -> Iterator[None]:
+    """Run code as plain PyTorch would, in the middle of an export. Torch function modes of its own still work."""
+    overrides: Any = torch.overrides
+
+    with ExitStack() as stack:
+        for _ in overrides._get_current_function_mode_stack():
+            stack.enter_context(overrides._pop_mode_temporarily())
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=False, _is_exporting_flag=False))
+        yield
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], torch.Tensor | None]]:
+    """What `register_hook` has been given."""
+    with without_subclasses():
+        return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    """Whether it has a hook that would run once `.grad` is filled."""
+    with without_subclasses():
+        return bool(tensor._post_accumulate_grad_hooks)
+
+
+def counts_taken_for_several() -> AbstractContextManager[Any]:
+    """Where torch asks whether a size that depends on data is 0 or 1, to work out a shape, have it hear "no".
+
+    The op itself later runs on real tensors, and asks again.
+    """
+    from torch.fx.experimental.sym_node import SymNode
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    exact = SymNode.guard_bool
+
+    def guard_bool(node: Any, file: str, line: int) -> bool:
+        try:
+            return bool(exact(node, file, line))
+        except GuardOnDataDependentSymNode:
+            counts = list(filter(depends_on_data, node.expr.free_symbols))
+            if len(counts) == len(node.expr.free_symbols) == 1 and counts[0] in node.shape_env.size_like:
+                answers = {bool(node.expr.subs(counts[0], size)) for size in (2, 3, 64, 10**9 + 7)}
+                if len(answers) == 1:
+                    return answers.pop()
+            raise
+
+    return patch.object(SymNode, "guard_bool", guard_bool)
+
+
+@contextmanager
+def quiet_fakes() -> Iterator[None]:
+    """A fake mode logs each error before it raises it."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

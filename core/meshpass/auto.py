@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from meshpass.capture import fetch, recompute, reshard, shard_op, shard_tensor
+from meshpass.capture import fetch, per_sample, recompute, reshard, shard_op, shard_tensor
 from meshpass.distributed import launch
 from meshpass.engine import Engine, Plan
 from meshpass.engine.callbacks import Callback, EarlyStopping, FitState, TensorBoard
@@ -47,6 +47,7 @@ __all__ = [
     "TensorBoard",
     "fetch",
     "launch",
+    "per_sample",
     "recompute",
     "reshard",
     "shard_op",

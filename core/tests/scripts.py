@@ -60,3 +60,16 @@ def train(engine, change=lambda step: None, data=None):
         change(step)
         losses.append(engine.step(batch))
     return losses, engine.state_dict()
+
+
+def assert_trains_alike(make, data, strategy=None, ranks=2, gathers=False, real=False, warns=None, between=None):
+    """Training on `data` equals plain PyTorch, and gathers the batch only if it `gathers`. Returns a rank's stepper."""
+    steppers = []
+
+    def script(make_engine):
+        engine = make_engine(*make())
+        steppers.append(getattr(engine, "_stepper", None))
+        return train(engine, between or (lambda step: None), data)
+
+    assert_same_script(script, strategy, ranks, real, warns="samples of all ranks" if gathers else warns)
+    return steppers[-1]

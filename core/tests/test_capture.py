@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from scripts import assert_same_script, train
 from small_jobs import Custom, batch, batches, job, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -54,7 +55,7 @@ def test_an_autograd_function_keeps_its_backward():
         return F.mse_loss(product * top[:, None], y)
 
     plan = assert_equals_reference(job(forward), batches(), ranks=2)
-    assert "no rule        ClippedProduct at" in str(plan)
+    assert not plan.without_rule and not plan.gathering
 
 
 class Reversed(torch.autograd.Function):
@@ -103,9 +104,9 @@ scale.register_autograd(
 )
 
 
-def test_a_custom_op_gets_a_whole_weight_and_whole_data():
+def test_a_custom_op_gets_a_whole_weight_and_its_ranks_samples():
     plan = assert_equals_reference(job(lambda m, x, y: F.mse_loss(m.b(scale(m.a(x), m.a.bias)), y)), batches(), ranks=2)
-    assert [op.kind for op in plan.without_rule] == ["meshpass_tests.scale"]
+    assert not plan.without_rule and not plan.gathering
 
 
 def no_grad_teacher(model, x, y):
@@ -188,24 +189,38 @@ def clamps_weights(model, x, y):
     return model.a(x).sum()
 
 
+def instance_norm(model, x, y):
+    return model.norm(model.a(x)[None]).square().sum()
+
+
+@pytest.mark.filterwarnings("ignore:.*samples of all ranks")
+@pytest.mark.parametrize(
+    "forward",
+    [
+        branches,
+        lambda m, x, y: m.a(x)[x[:, 0].nonzero()].sum(),
+        lambda m, x, y: m.a(x)[x > 0].sum(),
+        lambda m, x, y: m.a(x).sum() * x.max().item(),
+        hooks,
+        hidden_write,
+        instance_norm,
+    ],
+    ids=["if", "nonzero", "mask", "item", "hook", "data", "instance norm"],
+)
+def test_what_export_would_lose_equals_the_reference(forward):
+    make = job(forward, norm=lambda: nn.InstanceNorm1d(6, track_running_stats=True))
+    assert_equals_reference(make, batches(), ranks=2)
+
+
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (branches, r"depend on data at .*test_capture.py:\d+ \(`if x.sum\(\) > 0:`\).\n.*torch.where"),
-        (
-            lambda m, x, y: m.a(x)[x[:, 0].nonzero()].sum(),
-            r"nonzero at .*test_capture.py:\d+ depends on data.\n.*mask",
-        ),
-        (lambda m, x, y: m.a(x)[x > 0].sum(), r"test_capture.py:\d+ depends on data"),
-        (lambda m, x, y: m.a(x).sum() * x.max().item(), r"item at .*test_capture.py:\d+ depends on data"),
-        (hooks, r"calls register_hook.* at .*test_capture.py:\d+"),
-        (hidden_write, r"in place.* at .*test_capture.py:\d+"),
         (clamps_weights, r"in place.* at .*test_capture.py:\d+"),
-        (lambda m, x, y: m.a(x).sum() * random.random(), "Python's or numpy's random numbers"),
+        (lambda m, x, y: m.a(x).sum().backward(), r"calls backward at .*test_capture.py:\d+"),
         (lambda m, x, y: m.a(x), "not one floating-point number"),
         (lambda m, x, y: m.a(y).sum(), r"could not be captured at .*test_capture.py:\d+"),
     ],
-    ids=["if", "nonzero", "mask", "item", "hook", "data", "weights", "random", "not a scalar", "user's bug"],
+    ids=["weights", "backward", "not a scalar", "user's bug"],
 )
 def test_every_rank_refuses_naming_the_line_and_the_model_is_unharmed(forward, message):
     def run():
@@ -221,16 +236,23 @@ def test_every_rank_refuses_naming_the_line_and_the_model_is_unharmed(forward, m
 @pytest.mark.parametrize(
     "add_hook",
     [
-        lambda model: model.a.weight.register_hook(lambda gradient: gradient),
-        lambda model: model.a.weight.register_post_accumulate_grad_hook(lambda parameter: None),
-        lambda model: model.a.register_full_backward_hook(lambda *_: None),
+        lambda model: model.a.weight.register_hook(lambda gradient: -gradient),
+        lambda model: model.b.register_full_backward_hook(lambda _, given, __: (-given[0],)),
     ],
 )
-def test_backward_hooks_are_refused_even_if_added_later(add_hook):
+def test_backward_hooks_are_called_even_if_added_later(add_hook):
+    def script(make_engine):
+        engine = make_engine(*job(lambda m, x, y: F.mse_loss(m.b(m.a(x)), y))())
+        return train(engine, lambda step: step == 2 and add_hook(engine.model))
+
+    assert_same_script(script, ranks=1)
+
+
+def test_a_hook_on_an_accumulated_gradient_is_refused():
     engine = auto.Engine(*job(lambda m, x, y: m.a(x).sum())())
     engine.step(batch())
-    add_hook(engine.model)
-    with pytest.raises(auto.CaptureError, match="has a backward hook"):
+    engine.model.a.weight.register_post_accumulate_grad_hook(lambda parameter: None)
+    with pytest.raises(auto.CaptureError, match="a.weight has a hook on its accumulated gradient"):
         engine.step(batch())
 
 
@@ -272,15 +294,16 @@ def test_settings_inside_containers_and_tensors_outside_the_model_are_followed()
         assert engine.step(ones) == expected
 
 
-def test_a_generator_of_the_models_own_is_refused():
-    with pytest.raises(auto.CaptureError, match="random numbers"):
-        auto.Engine(*job(lambda m, x, y: m.a(x).sum() * m.dice.random(), dice=random.Random)()).step(batch())
+def test_a_generator_of_the_models_own_must_be_seeded_alike_on_all_ranks():
+    def run():
+        with pytest.raises(auto.RankError, match="generator of its own"):
+            auto.Engine(*job(lambda m, x, y: m.a(x).sum() * m.dice.random(), dice=random.Random)()).step(batch())
+
+    with pytest.warns(auto.MeshpassWarning, match="samples of all ranks"):
+        simulate(run, 2)
 
 
-def test_hidden_writes_and_hidden_ties_are_refused():
-    make = job(lambda m, x, y: m.norm(m.a(x)[None]).sum(), norm=lambda: nn.InstanceNorm1d(6, track_running_stats=True))
-    with pytest.raises(auto.CaptureError, match="instance_norm in norm.*running statistics"):
-        auto.Engine(*make()).step(batch())
+def test_hidden_ties_are_refused():
     model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4))
     model[1].weight = nn.Parameter(model[0].weight.t())
     with pytest.raises(auto.CaptureError, match="0.weight and 1.weight are different tensors that share memory"):

@@ -1,5 +1,7 @@
 """Losses and batches that break data-parallel trainers, each against one plain process."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from meshpass import auto
 from meshpass.testing import assert_equals_reference, simulate
 
 pytestmark = pytest.mark.filterwarnings("error::meshpass.errors.MeshpassWarning")
+GATHERS = "needs the samples of all ranks"
 
 
 def test_two_real_ranks_equal_one_process():
@@ -82,7 +85,8 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("micro_batches", [1, 3])
 def test_losses_that_are_sums_are_exact(name, micro_batches):
-    assert_equals_reference(job(LOSSES[name]), batches(7, 7), {"accumulate_steps": micro_batches}, ranks=2)
+    with pytest.warns(auto.MeshpassWarning, match=GATHERS) if name == "inputs mixed first" else nullcontext():
+        assert_equals_reference(job(LOSSES[name]), batches(7, 7), {"accumulate_steps": micro_batches}, ranks=2)
 
 
 def test_a_new_length_gets_a_program_and_an_old_one_reuses_its_own():
@@ -134,7 +138,8 @@ def contrastive(model, x, y):
 
 
 def test_in_batch_negatives_come_from_the_whole_batch():
-    assert_equals_reference(job(contrastive), batches(), ranks=2)
+    with pytest.warns(auto.MeshpassWarning, match=GATHERS):
+        assert_equals_reference(job(contrastive), batches(), ranks=2)
 
 
 @pytest.mark.parametrize("size", [6, 8])
@@ -184,7 +189,8 @@ def test_buffers_and_fetched_values_are_the_whole_batchs_under_micro_batches():
 
 
 def test_an_op_with_no_rule_runs_whole_and_is_listed():
-    plan = assert_equals_reference(job(lambda m, x, y: m.a(x).diagonal().square().sum()), batches(), ranks=2)
+    with pytest.warns(auto.MeshpassWarning, match=f"aten.diagonal at .*{GATHERS}.* about \\d+% of a step's time"):
+        plan = assert_equals_reference(job(lambda m, x, y: m.a(x).diagonal().square().sum()), batches(), ranks=2)
     assert [op.kind for op in plan.without_rule] == ["aten.diagonal"]
     assert "no rule        aten.diagonal at" in str(plan)
     assert kinds(plan.program(0), "all_gather") == ["all_gather"]

@@ -41,7 +41,7 @@ class Split(nn.Module):
 
     def forward(self, x):
         hidden = self.up(x).softmax(-1)
-        return self.head((x.renorm(2, 0, 1.0) if self.unruly else x) + self.down(hidden))
+        return self.head((x.pinverse().T if self.unruly else x) + self.down(hidden))
 
 
 def line_of(text):
@@ -96,7 +96,7 @@ def test_ops_on_whole_operands_are_named_with_the_reason():
         "whole_operands"
     ]
     assert [(row["op"], row["line"], row["gathered_bytes"], row["reason"]) for row in rows] == [
-        ("aten.renorm", line_of("renorm"), 0, "it has no sharding rule"),
+        ("aten.pinverse", line_of("pinverse"), 0, "it has no sharding rule"),
         ("aten.softmax", line_of("softmax"), 12 * 8 * 4, "it does not run split along mp"),
     ]
 

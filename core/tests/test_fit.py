@@ -187,9 +187,10 @@ def test_new_lengths_reuse_the_capture_for_as_long_as_the_model_takes_the_same_p
 
 def test_the_cache_is_bounded_and_constant_recompiling_gets_one_warning(monkeypatch):
     monkeypatch.setattr(stepper, "CACHED_PLANS", 4)
-    engine = auto.Engine(*branching_on_length())
-    with pytest.warns(auto.MeshpassWarning, match="Pad batches to a few lengths") as caught:
-        [engine.step(torch.zeros(2, length, dtype=torch.int64)) for length in range(9, 30)]
+    model = Custom(lambda m, ids: sum(m.embed(column).sum() for column in ids.T), embed=nn.Embedding(9, 2))
+    engine = auto.Engine(*sgd(model))
+    with pytest.warns(auto.MeshpassWarning, match="as a loop over it does. Pad batches to a few lengths") as caught:
+        [engine.step(torch.zeros(2, length, dtype=torch.int64)) for length in range(2, 19)]
     assert (len(caught), len(engine._stepper.plans)) == (1, 4)
 
 

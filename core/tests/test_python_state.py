@@ -371,7 +371,7 @@ def test_a_capture_that_fails_leaves_nothing_behind():
         return fails(m, x, y)
 
     engine = auto.Engine(*stateful(late))
-    with pytest.raises(auto.CaptureError, match="depend on data"):
+    with pytest.raises(auto.CaptureError, match="The loss is int"):
         engine.step(batch())
     model = engine.model
     assert (model.h, dict(model.a._forward_hooks), hasattr(model, "pool"), hasattr(model, "seen")) == (None, {}, 0, 0)

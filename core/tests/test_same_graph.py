@@ -145,16 +145,19 @@ def test_wrong_labels_get_torchs_error_and_the_loss_is_named(labels, message, lo
 
 
 @pytest.mark.parametrize(
-    ("forward", "start", "advises"),
+    ("forward", "start"),
     [
-        (lambda m, x: x, "TypeError: .*takes 2 positional arguments", False),
-        (lambda m, x, y: m.missing, "AttributeError: .*missing", False),
-        (lambda m, x, y: m.a(y), "RuntimeError: mat1 and mat2 shapes cannot be multiplied", False),
-        (lambda m, x, y: in_memory_order(m.a(x)), "RuntimeError: Cannot access data pointer", True),
+        (lambda m, x: x, "TypeError: .*takes 2 positional arguments"),
+        (lambda m, x, y: m.missing, "AttributeError: .*missing"),
+        (lambda m, x, y: m.a(y), "RuntimeError: mat1 and mat2 shapes cannot be multiplied"),
     ],
-    ids=["arguments", "attribute", "shapes", "pointer"],
+    ids=["arguments", "attribute", "shapes"],
 )
-def test_the_users_error_comes_first_and_advice_only_where_capture_is_the_cause(forward, start, advises):
+def test_the_users_error_comes_first_and_without_advice(forward, start):
     with pytest.raises(auto.CaptureError, match=f"^{start}") as caught:
         auto.Engine(*job(forward)()).step(batch())
-    assert ("autograd.Function" in str(caught.value)) == advises
+    assert "autograd.Function" not in str(caught.value) and "per_sample" not in str(caught.value)
+
+
+def test_code_that_reads_raw_memory_runs_on_real_tensors():
+    assert_equals_reference(job(lambda m, x, y: (m.a(x) * in_memory_order(x).sum()).sum()), batches(), ranks=1)

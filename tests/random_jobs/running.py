@@ -52,7 +52,7 @@ def _sharing_exports(source):
     export, known = capturer.export, _exports_of(source)
 
     def shared(subject, batch, task, trainable, recording, *rest):
-        key = (batch.signature(), task, frozenset(trainable), recording.mesh, rest)
+        key = (batch.signature(), task, frozenset(trainable), recording.mesh, repr(rest), recording.paths.version)
         if key not in known:
             known[key] = export(subject, batch, task, trainable, recording, *rest)
         return known[key]

@@ -1,6 +1,6 @@
 """From a torch model and a batch to a forward program."""
 
-from meshpass.capture.annotations import current_mesh, fetch, recompute, reshard, shard_op, shard_tensor
+from meshpass.capture.annotations import current_mesh, fetch, per_sample, recompute, reshard, shard_op, shard_tensor
 from meshpass.capture.batch import Batch
 from meshpass.capture.captured_module import CapturedModule, Task
 from meshpass.capture.capturer import Capture, Captured, Capturer, capture
@@ -15,6 +15,7 @@ __all__ = [
     "capture",
     "current_mesh",
     "fetch",
+    "per_sample",
     "recompute",
     "reshard",
     "shard_op",

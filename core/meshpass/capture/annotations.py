@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -9,14 +10,16 @@ import torch
 from torch import nn
 
 from meshpass._torch import example_size
-from meshpass.capture.recording import Annotation, Recording, current
+from meshpass.capture.recording import Annotation, Recording, current, fetching
 from meshpass.errors import CaptureError, LayoutError, StrategyError
 from meshpass.layout import ProcessMesh, Spec, resolve_spec
 
 LAYOUT_ATTRIBUTE = "_meshpass_layout"
 RECOMPUTE_ATTRIBUTE = "_meshpass_recompute"
+PER_SAMPLE_ATTRIBUTE = "_meshpass_per_sample"
 
 T = TypeVar("T", bound=torch.Tensor)
+C = TypeVar("C", bound=Callable[..., Any])
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -96,7 +99,34 @@ def fetch(value: T, name: str) -> T:
             raise recording.refusal(f"fetches a second value named {name!r}", "Give it a name of its own.")
         # A copy, since the model may change the tensor in place afterwards.
         recording.fetched[name] = value.detach().clone()
+    elif (in_island := fetching.get()) is not None:
+        in_island[name] = value.detach().clone()
     return value
+
+
+def per_sample(code: C) -> C:
+    """Give your word that a module or a function treats each sample alone.
+
+    It then runs eagerly, on a rank's own samples, whatever Python it holds. The first use checks the word, by running
+    a batch whole and in parts.
+
+    Example:
+        >>> jitter = per_sample(lambda x: x * random.uniform(0.9, 1.1))
+    """
+    if isinstance(code, nn.Module):
+        setattr(code, PER_SAMPLE_ATTRIBUTE, True)
+        return code
+    if not callable(code) or isinstance(code, type):
+        raise StrategyError(f"per_sample got {code!r}.\n  Pass a module or a function, such as MyFunction.apply.")
+
+    @functools.wraps(code)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        recording = current.get()
+        if recording is None or recording.call_eagerly is None:
+            return code(*args, **kwargs)
+        return recording.call_eagerly(code, args, kwargs)
+
+    return cast(C, marked)
 
 
 def _checked(recording: Recording, mesh: ProcessMesh | None) -> ProcessMesh:

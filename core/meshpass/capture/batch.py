@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ class Batch:
     constants: dict[str, Any]
     _keys: tuple[str | None, ...]
     _structure: TreeSpec
+    _real: tuple[torch.Tensor, ...] = ()
+    _rows: tuple[bool, ...] = ()
 
     @classmethod
     def of(cls, batch: Any, keywords: tuple[Collection[str], bool] = ((), True)) -> Batch:
@@ -52,21 +55,32 @@ class Batch:
         return cls(tensors, tuple(names), constants, others, structure)
 
     @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Those of its tensors."""
+        return tuple(tuple(tensor.shape) for tensor in self.tensors)
+
+    @property
     def size(self) -> int:
         """The number of samples: the most common length of dim 0, or on a tie the greatest."""
-        lengths = [len(tensor) for tensor in self.tensors if tensor.ndim]
+        rows = self._rows or [tensor.ndim > 0 for tensor in self.tensors]
+        lengths = [len(tensor) for tensor in compress(self.tensors, rows)]
         return max(lengths, key=lambda length: (lengths.count(length), length))
 
     @property
     def per_sample(self) -> tuple[bool, ...]:
         """For each tensor, whether it has a row for each sample."""
         size = self.size
-        return tuple(tensor.ndim > 0 and len(tensor) == size for tensor in self.tensors)
+        return self._rows or tuple(tensor.ndim > 0 and len(tensor) == size for tensor in self.tensors)
+
+    @property
+    def has_only_samples(self) -> bool:
+        """Whether dim 0 is the same in all tensors that have one."""
+        return len({len(tensor) for tensor in self.tensors if tensor.ndim}) == 1
 
     def require_only_samples(self, because: str) -> None:
         """Refuse a batch in which it is unclear which tensors hold samples."""
         lengths = {name: len(t) for name, t in zip(self.names, self.tensors, strict=True) if t.ndim}
-        if len(set(lengths.values())) > 1:
+        if not self.has_only_samples:
             raise BatchError(
                 f"The batch's tensors differ in dim 0 ({lengths}), and {because}.\n"
                 "  Give each tensor a row for each sample, or make it a buffer of the model."
@@ -77,13 +91,25 @@ class Batch:
         shapes = [
             (size, *t.shape[1:]) if rows else t.shape for t, rows in zip(self.tensors, self.per_sample, strict=True)
         ]
-        return self.with_tensors(
-            [torch.empty(s, dtype=t.dtype, device="meta") for s, t in zip(shapes, self.tensors, strict=True)]
-        )
+        hollow = [torch.empty(s, dtype=t.dtype, device="meta") for s, t in zip(shapes, self.tensors, strict=True)]
+        return replace(self, tensors=tuple(hollow), _real=self._real or self.tensors, _rows=self.per_sample)
+
+    def hollow(self) -> Batch:
+        """Its shapes and constants, holding on to no data."""
+        return replace(self.resized(self.size), _real=())
+
+    def examples(self) -> list[torch.Tensor]:
+        """Real tensors of its shapes. A resized batch repeats the rows that it was made from."""
+        made = []
+        for tensor, real in zip(self.tensors, self._real or self.tensors, strict=True):
+            if real.is_meta or not real.numel():
+                real = torch.zeros(tensor.shape, dtype=tensor.dtype)
+            made.append(real.detach() if real.shape == tensor.shape else real[torch.arange(len(tensor)) % len(real)])
+        return made
 
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> Batch:
         """The same structure and constants around other tensors."""
-        return replace(self, tensors=tuple(tensors))
+        return replace(self, tensors=tuple(tensors), _real=(), _rows=())
 
     def unflatten(self, constants: Mapping[str, Any] | None = None) -> Any:
         """The tuple or dict that the model and the loss take, optionally around other constants."""

@@ -16,6 +16,7 @@ from torch import nn
 
 from meshpass._torch import (
     TreeSpec,
+    has_accumulation_hooks,
     has_backward_hooks,
     module_slots,
     storage_id,
@@ -151,10 +152,12 @@ class CapturedModule:
         with without_subclasses():  # A placeholder would run Python for each attribute.
             return [tensor.requires_grad for tensor in self.held()]
 
-    def has_tensor_hooks(self) -> bool:
-        """Whether autograd would call a hook on one of `tensors`."""
+    def hooked_tensors(self) -> list[str]:
+        """Those of `tensors` on which autograd would call a hook."""
         with without_subclasses():
-            return has_backward_hooks((), self.held())
+            if not has_backward_hooks((), held := self.held()):
+                return []
+            return [name for name, tensor in zip(self.tensors, held, strict=True) if has_backward_hooks((), [tensor])]
 
     @property
     def loss_name(self) -> str:
@@ -170,17 +173,14 @@ class CapturedModule:
 
     def refuse_unsupported(self) -> None:
         """Raise for what a compiled step would silently leave out."""
-        hooked = [path or "the model" for module, path in self.modules.items() if has_backward_hooks([module], ())]
         for name, entry in self.tensors.items():
             if nn.parameter.is_lazy(entry.tensor):
                 raise CaptureError(f"{name} is not initialised yet.\n  Run one batch through the model first.")
-            if has_backward_hooks((), [entry.tensor]):
-                hooked.append(name)
-        if hooked:
-            raise CaptureError(
-                f"{hooked[0]} has a backward hook, which a compiled step would never call.\n"
-                "  Remove it. To change a gradient, use a torch.autograd.Function."
-            )
+            if has_accumulation_hooks(entry.tensor):
+                raise CaptureError(
+                    f"{name} has a hook on its accumulated gradient, which a compiled step would never call.\n"
+                    "  Use register_hook, or a hook on the optimizer's step."
+                )
 
     def refuse_shared_memory(self) -> None:
         """Two tensors over one memory would be trained as two, where plain PyTorch updates one."""
@@ -203,7 +203,7 @@ class CapturedModule:
     @contextmanager
     def holding(self, stand_ins: Mapping[str, torch.Tensor]) -> Iterator[None]:
         """Swap in other tensors, and afterwards put the model's own back."""
-        held = [(holder, key, holder[key]) for entry in self.tensors.values() for holder, key in entry.places]
+        held = [(holder, key, holder[key]) for name in stand_ins for holder, key in self.tensors[name].places]
         try:
             for name, tensor in stand_ins.items():
                 self.tensors[name].put(tensor)
@@ -225,13 +225,15 @@ class CapturedModule:
         made = {n: torch.empty(e.tensor.shape, dtype=e.tensor.dtype, device="meta") for n, e in self.tensors.items()}
         return {name: nn.Parameter(t, False) if self.tensors[name].is_parameter else t for name, t in made.items()}
 
-    def compute(self, batch: Any, task: Task) -> tuple[dict[str, torch.Tensor], OutputForm | None]:
-        """The task's results by name. A batch for prediction has no labels."""
+    def compute(
+        self, batch: Any, task: Task, loss: Callable[..., Any] | None = None
+    ) -> tuple[dict[str, torch.Tensor], OutputForm | None]:
+        """The task's results by name. A batch for prediction has no labels. `loss` is called in place of the user's."""
         if task == "predict":
             form, tensors = OutputForm.of(self._call_model(batch))
             return tensors, form
         output = self._call_model(batch if self.loss is None else split_labels(batch)[0])
-        results = {"loss": self._loss_of(output, batch)}
+        results = {"loss": self._loss_of(output, batch, loss or self.loss)}
         if task != "measure":
             return results, None
         form, tensors = OutputForm.of(output)
@@ -244,13 +246,13 @@ class CapturedModule:
     def _call_model(self, inputs: tuple[Any, ...] | dict[str, Any]) -> Any:
         return self.model(**inputs) if isinstance(inputs, dict) else self.model(*inputs)
 
-    def _loss_of(self, output: Any, batch: Any) -> torch.Tensor:
-        if self.loss is None:
+    def _loss_of(self, output: Any, batch: Any, function: Callable[..., Any] | None) -> torch.Tensor:
+        if function is None:
             loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
         else:
             labels = split_labels(batch)[1]
             try:
-                loss = self.loss(output, labels)
+                loss = function(output, labels)
             except Exception as error:
                 vars(error)["raised_in"] = f"the loss {self.loss_name}"
                 raise

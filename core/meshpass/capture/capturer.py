@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,14 +15,16 @@ from meshpass.capture.batch import Batch, is_text_column
 from meshpass.capture.canonical import canonicalize
 from meshpass.capture.captured_module import CapturedModule, OutputForm, Task
 from meshpass.capture.export import Export, export
-from meshpass.capture.guards import Guards, Opened, StandInError
+from meshpass.capture.guards import DrawsError, Guards, Opened, StandInError
 from meshpass.capture.guards.numbers import is_number
 from meshpass.capture.importer import import_graph
+from meshpass.capture.paths import STEP, Branch, Paths, UncapturableError
 from meshpass.capture.recording import Recording
 from meshpass.capture.sizes import Sizes
 from meshpass.errors import CaptureError, MeshpassError
 from meshpass.ir import Input, OpTable, Program, State, Value
-from meshpass.layout import ProcessMesh, Shape, Spec
+from meshpass.layout import ProcessMesh, Shape, Spec, SymbolicSize
+from meshpass.layout.symbolic import Symbols
 from meshpass.ops import BUILTIN_RECORDS
 
 _KEPT_EXPORTS = 8
@@ -47,6 +48,7 @@ class Captured:
     requests: dict[str, str]
     warnings: list[str]
     source: Capture
+    symbols: Symbols
     layouts: dict[str, tuple[ProcessMesh | None, Spec]] = field(default_factory=dict)
     reads_mesh: bool = False
 
@@ -59,6 +61,20 @@ class Capture:
     shapes: list[Shape]
     export: Export
     guards: Guards
+    wanted_open: frozenset[tuple[int, int]]
+
+
+@dataclass
+class _Order:
+    """The arguments of `capture`, and the branches that its last export came to."""
+
+    batch: Batch
+    task: Task
+    trainable: Collection[str]
+    records: OpTable
+    shapes: Sequence[Shape]
+    per_sample: tuple[str, ...]
+    branches: list[Branch] = field(default_factory=list)
 
 
 class Capturer:
@@ -71,6 +87,7 @@ class Capturer:
         self.subject, self._mesh, self._device = subject, mesh, device
         self._exported: list[Task] = []
         self._kept: deque[Capture] = deque(maxlen=_KEPT_EXPORTS)
+        self.paths = Paths()
         self._constants: dict[str, Any] = {}
         self._inputs: dict[str, bool | None] = {}
         """The paths of values that have changed: True once a capture has taken one as an input, False if it cannot."""
@@ -111,44 +128,107 @@ class Capturer:
             return theirs
         made = theirs.export
         ours = replace(theirs, guards=Guards(made.assumptions, self.subject, self._constants))
-        if not made.assumptions.writes.is_portable or not ours.guards.agree_with(theirs.guards):
+        if (
+            not made.assumptions.writes.is_portable
+            or made.recording.holds_model
+            or not ours.guards.agree_with(theirs.guards)
+        ):
             return None
+        self.paths.answers.update({branch.key: branch.answer for branch in made.recording.branches})
         if not any(kept.export is made for kept in self._kept):
             self._keep(ours)
         return ours
 
     def capture(
-        self, batch: Batch, task: Task, trainable: Collection[str], records: OpTable = BUILTIN_RECORDS
+        self,
+        batch: Batch,
+        task: Task,
+        trainable: Collection[str],
+        records: OpTable = BUILTIN_RECORDS,
+        shapes: Sequence[Shape] | None = None,
+        per_sample: Sequence[str] = (),
     ) -> Captured:
-        """The forward program of a task on a batch of these shapes."""
+        """The forward program of a task on a batch like this one, whose `shapes` may have symbolic sizes.
+
+        `per_sample` has globs over the modules that the user has given their word for.
+        """
         self.subject.refuse_unsupported()
         _keep_effects(records)
         self.see(batch)
-        key = (batch.signature(sizes=False), task, frozenset(trainable))
-        shapes = [tuple(tensor.shape) for tensor in batch.tensors]
+        order = _Order(batch, task, trainable, records, shapes or batch.shapes, tuple(per_sample))
+        paths, before = self.paths, dict(self.paths.islands)
+        tried: dict[Any, CaptureError] = {}
+        doubted: CaptureError | None = None
+        while True:
+            order.branches = []
+            try:
+                return self._capture(order)
+            except DrawsError:
+                if paths.locates_draws:
+                    paths.make_island(UncapturableError(STEP, "draws from Python's or numpy's random numbers"))
+                paths.locates_draws = True
+                continue
+            except CaptureError as caught:
+                error, last = caught, order.branches[-1] if order.branches else None
+            if vars(error).get("needs_values") and not paths.follows_numbers:
+                paths.follows_numbers = True
+                continue
+            is_proven = last is not None and last.key in paths.proven
+            if last is not None and not is_proven and not isinstance(error, UncapturableError):
+                paths.answers[last.key] = not last.answer  # The guess may have failed an assertion.
+                if (first := tried.setdefault(last.key, error)) is error:
+                    continue
+                error = first
+            wider = error if isinstance(error, UncapturableError) else vars(error).get("doubt")
+            # An error that comes back on real tensors is the model's own.
+            is_repeated = doubted is not None and str(error.__cause__).partition("\n")[0] in vars(doubted)["texts"]
+            is_own = is_repeated or (is_proven and wider is not error)
+            if wider is not None and wider.scope is not None and not is_own:
+                doubted = doubted or (None if wider is error else error)
+                paths.make_island(wider)
+                continue
+            paths.start_over(before)
+            raise doubted if doubted and is_own else error
+
+    def _capture(self, order: _Order) -> Captured:
+        batch = order.batch
+        key = (batch.signature(sizes=False), order.task, frozenset(order.trainable), order.per_sample)
+        symbolic = {
+            (i, dim): size
+            for i, shape in enumerate(order.shapes)
+            for dim, size in enumerate(shape)
+            if isinstance(size, SymbolicSize)
+        }
         alike = [kept for kept in self._kept if kept.key == key]
         holding = [kept for kept in alike if kept.guards.hold()]
         for kept in reversed(holding):
             recording = kept.export.recording
-            if (recording.mesh == self._mesh or not recording.mesh_was_read) and (
-                sizes := _sizes_in(kept.export, shapes)
-            ):
-                return self._specialise(kept, sizes, batch, trainable, records)
+            fits = (recording.mesh == self._mesh or not recording.mesh_was_read) and self.paths.lead_to(recording)
+            if fits and kept.wanted_open >= symbolic.keys() and (sizes := _sizes_in(kept.export, order.shapes)):  # noqa: SIM102
+                if not symbolic or _ties_no_more(kept.export, symbolic):
+                    return self._specialise(kept, sizes, order)
         self._note_changes(batch, alike[-1] if alike and not holding else None)
-        open_dims = self._open_dims(batch, [kept.shapes for kept in alike])
+        open_dims = {**self._likely_to_vary(batch, [kept.shapes for kept in alike], symbolic), **symbolic}
         wanted = frozenset(path for path, works in self._inputs.items() if works is not False)
         proven = frozenset(path for path in wanted if self._inputs[path])
-        attempts = list(dict.fromkeys([(open_dims, wanted), ((), wanted), ((), proven), ((), frozenset())]))
-        for dims, inputs in attempts:
-            # Not all code runs on symbolic sizes or stand-ins. A fault of the model's shows again without them.
-            with suppress(*[MeshpassError] * bool(dims or inputs)):
-                made = self._export(batch, task, trainable, dims, inputs)
-                if sizes := _sizes_in(made, shapes):
-                    kept = Capture(key, shapes, made, Guards(made.assumptions, self.subject, self._constants))
-                    captured = self._specialise(kept, sizes, batch, trainable, records)
+        attempts = list(
+            dict.fromkeys([(bool(open_dims), wanted), (False, wanted), (False, proven), (False, frozenset())])
+        )
+        for is_open, inputs in attempts:
+            try:
+                made = self._export(order, open_dims if is_open else {}, inputs)
+                if sizes := _sizes_in(made, order.shapes):
+                    guards = Guards(made.assumptions, self.subject, self._constants)
+                    kept = Capture(key, list(batch.shapes), made, guards, frozenset(open_dims))
+                    captured = self._specialise(kept, sizes, order)
                     self._inputs.update({path: path in inputs for path in wanted})
                     self._keep(kept)
                     return captured
+            except MeshpassError as error:
+                # Not all code runs on symbolic sizes or stand-ins. A fault of the model's shows again without them.
+                is_sure = isinstance(error, UncapturableError | DrawsError) and error.__cause__ is None
+                if is_sure or not (is_open or inputs):
+                    raise
         raise CaptureError("The captured graph does not fit the batch that it was captured on.")
 
     def _keep(self, kept: Capture) -> None:
@@ -168,19 +248,19 @@ class Capturer:
             if is_text_column(entry) or any(path in changed for changed in changes):
                 self._entries.setdefault(path, True)
 
-    def _export(
-        self,
-        batch: Batch,
-        task: Task,
-        trainable: Collection[str],
-        dims: Collection[tuple[int, int]],
-        inputs: frozenset[str],
-    ) -> Export:
+    def _export(self, order: _Order, dims: Mapping[tuple[int, int], Hashable], inputs: frozenset[str]) -> Export:
+        batch = order.batch
         while True:
-            self._exported.append(task)
-            opened = Opened(inputs, frozenset(path for path, may_be_unread in self._entries.items() if may_be_unread))
+            self._exported.append(order.task)
+            opened = Opened(
+                inputs,
+                frozenset(path for path, may_be_unread in self._entries.items() if may_be_unread),
+                self.paths.follows_numbers or bool(dims),
+            )
+            recording = Recording(self._mesh, self._device, self.paths, order.per_sample, self.paths.version)
+            order.branches = recording.branches
             try:
-                return export(self.subject, batch, task, trainable, Recording(self._mesh, self._device), dims, opened)
+                return export(self.subject, batch, order.task, order.trainable, recording, dims, opened)
             except StandInError as error:
                 self._entries[error.path] = False
             except CaptureError:
@@ -190,7 +270,9 @@ class Capturer:
                     raise
                 self._entries.update(dict.fromkeys(present, False))
 
-    def _open_dims(self, batch: Batch, seen: list[list[Shape]]) -> tuple[tuple[int, int], ...]:
+    def _likely_to_vary(
+        self, batch: Batch, seen: list[list[Shape]], symbolic: Mapping[tuple[int, int], Any]
+    ) -> dict[tuple[int, int], Hashable]:
         """The dims that have varied, or are likely to. Torch treats sizes 0 and 1 as special, so those stay fixed."""
         at_once = sum(entry.tensor.numel() for entry in self.subject.tensors.values()) in _OPEN_AT_ONCE
         tokens = [i for i, tensor in enumerate(batch.tensors) if tensor.ndim == 2 and not tensor.is_floating_point()]
@@ -203,14 +285,17 @@ class Capturer:
         }
         if varied or (at_once and tokens):
             varied |= {(i, 1) for i in tokens} | {(i, 0) for i, rows in enumerate(batch.per_sample) if rows}
-        return tuple(sorted((i, dim) for i, dim in varied if batch.tensors[i].shape[dim] > 1))
+        sizes = {(i, dim): batch.shapes[i][dim] for i, dim in sorted(varied)}
+        named = {(dim, size.hint): size for (_, dim), size in symbolic.items()}
+        return {place: named.get((place[1], n), (place[1], n)) for place, n in sizes.items() if n > 1}
 
-    def _specialise(
-        self, kept: Capture, sizes: Sizes, batch: Batch, trainable: Collection[str], records: OpTable
-    ) -> Captured:
-        program, made = Program(self._mesh), kept.export
-        program.use_records(records)
-        captured = Captured(program, made.output, made.recording.requests, made.assumptions.warnings, kept)
+    def _specialise(self, kept: Capture, sizes: Sizes, order: _Order) -> Captured:
+        program, made, trainable = Program(self._mesh), kept.export, order.trainable
+        program.use_records(order.records)
+        sizes.hand_over_conditions()
+        captured = Captured(
+            program, made.output, made.recording.requests, made.assumptions.warnings, kept, sizes.symbols
+        )
         captured.reads_mesh = made.recording.mesh_was_read
         for name, entry in self.subject.tensors.items():
             value = Value(name, tuple(entry.tensor.shape), entry.tensor.dtype)
@@ -219,10 +304,10 @@ class Capturer:
             )
             if layout := getattr(entry.tensor, LAYOUT_ATTRIBUTE, None):
                 captured.layouts[name] = layout
-        for position, (name, tensor) in enumerate(zip(batch.names, batch.tensors, strict=True)):
-            program.inputs.append(Input(Value(name, tuple(tensor.shape), tensor.dtype), position))
-        import_graph(made, sizes, program)
-        canonicalize(program)
+        for position, (name, tensor) in enumerate(zip(order.batch.names, order.batch.tensors, strict=True)):
+            shape = tuple(map(sizes.of, _input_shapes(made, len(order.shapes))[position]))
+            program.inputs.append(Input(Value(name, shape, tensor.dtype), position))
+        canonicalize(program, made.recording, import_graph(made, sizes, program))
         if not any("recompute.region" in op.tags for op in program.ops):
             # Nothing that the model marked is used, and a section turned on with no marks would choose its own.
             captured.requests = {name: why for name, why in captured.requests.items() if name != "recompute"}
@@ -238,9 +323,19 @@ def _keep_effects(records: OpTable) -> None:
             torch.fx.has_side_effect(getattr(packet, overload))
 
 
-def _sizes_in(made: Export, shapes: list[Shape]) -> Sizes | None:
-    inputs = made.graph.graph.find_nodes(op="placeholder")[-len(shapes) :]
-    return Sizes.fitting([node.meta["val"].shape for node in inputs], shapes)
+def _input_shapes(made: Export, count: int) -> list[Any]:
+    return [node.meta["val"].shape for node in made.graph.graph.find_nodes(op="placeholder")[-count:]]
+
+
+def _sizes_in(made: Export, shapes: Sequence[Shape]) -> Sizes | None:
+    sizes = Sizes(_input_shapes(made, len(shapes)), shapes)
+    return sizes if sizes.fit() else None
+
+
+def _ties_no_more(made: Export, symbolic: Mapping[tuple[int, int], Any]) -> bool:
+    """Whether the export took for equal only the dims that still are."""
+    tied: dict[Hashable, Any] = {}
+    return all(tied.setdefault(made.ties.get(place, place), size) is size for place, size in symbolic.items())
 
 
 def capture(

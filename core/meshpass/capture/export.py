@@ -7,19 +7,33 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from meshpass._torch import FakeTensorMode, assume, mixing_with_the_host, true_lstm_shapes, without_fx_extras
+from meshpass._torch import (
+    FakeTensorMode,
+    assume,
+    counts_taken_for_several,
+    mixing_with_the_host,
+    true_lstm_shapes,
+    without_fx_extras,
+)
 from meshpass.capture.batch import Batch
 from meshpass.capture.captured_module import CapturedModule, OutputForm, Task
 from meshpass.capture.failures import explain
+from meshpass.capture.function_calls import with_hooks_of
 from meshpass.capture.guards import NOTHING_OPENED, Assumptions, Observer, Opened
+from meshpass.capture.islands.examples import Examples
+from meshpass.capture.islands.maker import IslandMaker
+from meshpass.capture.placeholders import has_memory
 from meshpass.capture.recording import Recording, current
+from meshpass.capture.scopes import Scopes
 from meshpass.capture.tracer import Tracer, decomposed, tracing
 from meshpass.errors import CaptureError, MeshpassError
 
@@ -32,6 +46,7 @@ class Export:
         results: the names of the graph's first outputs. The tensors in `rebound` follow them.
         rebound: the buffers that `forward` assigned new tensors to.
         output: the form of the model's output, for the tasks that return it.
+        ties: for each open dim of the batch, a key that it shares with those that are taken to equal it.
         assumptions: what the graph takes for granted about Python state, and what `forward` assigned to it.
     """
 
@@ -41,6 +56,7 @@ class Export:
     results: list[str] = field(default_factory=list)
     rebound: list[str] = field(default_factory=list)
     output: OutputForm | None = None
+    ties: Mapping[tuple[int, int], Hashable] = field(default_factory=dict)
 
 
 def export(
@@ -49,24 +65,51 @@ def export(
     task: Task,
     trainable: Collection[str],
     recording: Recording,
-    open_dims: Collection[tuple[int, int]] = (),
+    open_dims: Mapping[tuple[int, int], Hashable] = MappingProxyType({}),
     opened: Opened = NOTHING_OPENED,
 ) -> Export:
-    """Run the model on fake tensors. The (tensor, dim) pairs in `open_dims` get symbolic sizes."""
-    made, real = Export(recording), dict(zip(subject.tensors, subject.held(), strict=True))
+    """Run the model on fake tensors. The (tensor, dim) pairs in `open_dims` get symbolic sizes, one for each key."""
+    made, real = (
+        Export(recording, ties={place: repr(key) for place, key in open_dims.items()}),
+        dict(zip(subject.tensors, subject.held(), strict=True)),
+    )
 
     # A closure, because export would search, copy and restore whatever a module refers to.
     def run(states: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        _share_symbols(batch, inputs, open_dims)
+        _share_symbols(inputs, open_dims)
         stand_ins = dict(zip(subject.tensors, states, strict=True))
         names = {id(tensor): name for tensors in (real, stand_ins) for name, tensor in tensors.items()}
         recording.entry_frame, constants = sys._getframe(), dict(batch.constants)
-        with subject.holding(stand_ins):
+        examples = Examples(
+            recording.device, batch.size, lambda: [*zip(inputs, batch.examples(), strict=True), *known()]
+        )
+        islands = IslandMaker(recording, subject, real, examples, names)
+
+        def known() -> list[tuple[torch.Tensor, torch.Tensor]]:
+            buffers = [name for name, entry in subject.tensors.items() if not entry.is_parameter]
+            return [
+                (stand_ins[name], real[name]) for name in buffers if has_memory(real[name]) and not real[name].is_meta
+            ]
+
+        for name in (name for name in subject.hooked_tensors() if stand_ins[name].requires_grad):
+            stand_ins[name] = with_hooks_of(real[name], stand_ins[name], name, recording)
+            names[id(stand_ins[name])] = name
+        with subject.holding(stand_ins), ExitStack() as stack:
             observer = Observer(subject.roots(constants), names, opened, recording.device)
-            tracer = Tracer(recording, observer, [(real[name], stand_ins[name]) for name in real], subject.aliased)
-            with observer.observing(), tracing(tracer, subject.modules):
-                results, made.output = subject.compute(batch.with_tensors(inputs).unflatten(constants), task)
-                now = {name: entry.tensor for name, entry in subject.tensors.items()}
+            pairs = [(real[name], stand_ins[name]) for name in real]
+            tracer = Tracer(recording, observer, pairs, subject.aliased, examples, islands)
+            scopes = Scopes(tracer, observer, subject, islands)
+            stack.callback(islands.undo)
+            with observer.observing(), tracing(tracer, scopes.call_module):
+                try:
+                    results, made.output = scopes.call_step(batch.with_tensors(inputs).unflatten(constants), task)
+                    now = {name: entry.tensor for name, entry in subject.tensors.items()}
+                    islands.refuse_shared_state(observer)
+                finally:
+                    with tracer.standing_aside():
+                        islands.undo()
+        if recording.failure is not None:
+            raise recording.failure
         made.assumptions = observer.assumptions
         made.rebound += [name for name, tensor in now.items() if tensor is not stand_ins[name]]
         for name in made.rebound:
@@ -95,6 +138,7 @@ def export(
             torch.enable_grad(),
             mixing_with_the_host(recording.device),
             true_lstm_shapes(),
+            counts_taken_for_several(),
             without_fx_extras(),
         ):
             exported = torch.export.export(_Step(run), (states, inputs), dynamic_shapes=dynamic, strict=False)
@@ -102,19 +146,19 @@ def export(
     except MeshpassError:
         raise
     except Exception as error:
-        raise explain(error) from error
+        raise recording.failure or explain(error) from error
     finally:
         current.reset(token)
-        recording.entry_frame = None
+        recording.entry_frame = recording.call_eagerly = None
     return made
 
 
-def _share_symbols(batch: Batch, inputs: list[torch.Tensor], open_dims: Collection[tuple[int, int]]) -> None:
-    """Like dims of equal size are taken to stay equal, which makes the symbolic algebra far cheaper."""
-    first: dict[tuple[int, int], int] = {}
-    for position, dim in sorted(open_dims):
+def _share_symbols(inputs: list[torch.Tensor], open_dims: Mapping[tuple[int, int], Hashable]) -> None:
+    """Dims that have always been equal are taken to stay so, which makes the symbolic algebra far cheaper."""
+    first: dict[Hashable, int] = {}
+    for (position, dim), key in open_dims.items():
         size = inputs[position].shape[dim]
-        assume(size == first.setdefault((dim, batch.tensors[position].shape[dim]), size))
+        assume(size == first.setdefault(key, size))
 
 
 class _Step(nn.Module):

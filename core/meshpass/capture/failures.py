@@ -9,14 +9,11 @@ from typing import Any
 import torch
 
 from meshpass._torch import example_size, real_tensors, tree_leaves, tree_map
+from meshpass.capture.paths import STEP, UncapturableError
 from meshpass.capture.recording import is_user_code
 from meshpass.errors import CaptureError
 from meshpass.ops import Meta, zeros_like
 
-DATA_DEPENDENT_REMEDY = (
-    "Compute with fixed shapes: torch.where in place of `if`, and a mask with a sum in place of nonzero, "
-    "item or boolean indexing."
-)
 _DATA_DEPENDENT = ("DataDependent", "DynamicOutputShape", "numpy()")
 _OF_TRACING = ("FakeTensor", "fake tensor", "fake impl", "data pointer", "Proxy", "tensor subclass", "Meta kernel")
 _MOST_ELEMENTS = 2**26
@@ -57,17 +54,23 @@ def explain(error: Exception) -> CaptureError:
     part = vars(error).get("raised_in")
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     where += f" (`{frames[-1].line}`)" if frames and frames[-1].line else ""
-    if _mentions(error, _DATA_DEPENDENT):
-        return CaptureError(f"The model's control flow or shapes depend on data{where}.\n  {DATA_DEPENDENT_REMEDY}")
-    plain = vars(error).get("in_plain_torch", None if _mentions(error, _OF_TRACING) else error)
+    scope = None if vars(error).get("is_plain") else vars(error).get("scope", STEP)
+    if scope is not None and _mentions(error, _DATA_DEPENDENT):
+        vars(needs := UncapturableError(scope, f"needs a tensor's values{where}"))["needs_values"] = True
+        return needs
+    plain = vars(error).get("in_plain_torch", None if _mentions(error, _OF_TRACING) and scope is not None else error)
     if isinstance(error, AttributeError) and isinstance(error.obj, torch.Tensor):
         plain = AttributeError(f"'Tensor' object has no attribute {error.name!r}")
     cause = plain or error
     text = f"{type(cause).__name__}: {_summary(cause)}\n  The step could not be captured{where}"
     text += f", in {part}." if part else "."
     if plain is None:
-        text += "\n  That code needs real tensors: move it into a torch.autograd.Function or a torch.library.custom_op."
-    return CaptureError(text)
+        return UncapturableError(scope, f"needs real tensors{where} ({type(error).__name__}: {_summary(error)})")
+    made = CaptureError(text)
+    # Only running the code on real tensors shows whether the error is its own.
+    doubt = UncapturableError(scope, f"fails on fake tensors{where} ({_summary(error)})")
+    vars(made).update(doubt=doubt, texts={_summary(error), _summary(cause)})
+    return made
 
 
 def _summary(error: Exception) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
@@ -13,24 +13,35 @@ from torch.fx.node import map_arg
 
 from meshpass._torch import FakeTensor, OpOverload, tree_leaves
 from meshpass.capture.export import Export
-from meshpass.capture.failures import DATA_DEPENDENT_REMEDY
+from meshpass.capture.islands import Island
+from meshpass.capture.paths import STEP, UncapturableError
 from meshpass.capture.recording import Annotation, CoreOp, FunctionCall, Recording
-from meshpass.capture.sizes import Sizes, UnknownSizeError
+from meshpass.capture.sizes import Sizes
+from meshpass.capture.spans import found_in
 from meshpass.capture.tracer import SITE_KEY
 from meshpass.errors import CaptureError
 from meshpass.ir import Builder, Op, Program, State, Value
 from meshpass.ir.signature import kind_of, name_arguments
-from meshpass.ops import Meta
+from meshpass.ir.spellings import Spellings
+from meshpass.layout import SymbolicSize, typical
 from meshpass.ops.own_backward import filled
+from meshpass.ops.table import ROWS
 
+_ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 _READS_STRIDES = ("aten.as_strided", "aten.as_strided_scatter", "aten.as_strided_copy")
 
 
-def import_graph(export: Export, sizes: Sizes, program: Program) -> None:
-    """Append the graph's ops to a program that has its states and inputs, in the order export got them."""
+def import_graph(export: Export, sizes: Sizes, program: Program) -> dict[str, Value]:
+    """Append the graph's ops to a program that has its states and inputs, in the order export got them.
+
+    Returns, for each symbol that `item` made, the tensor that it is the value of.
+    """
     exported, recording, rebound, names = export.graph, export.recording, export.rebound, export.results
     builder = Builder(program)
     made: dict[Node, Any] = {}
+    numbers: dict[str, Value] = {}
+    scope: str | None = STEP
+    spellings = Spellings()
     given = iter([*(state.value for state in program.states.values()), *(entry.value for entry in program.inputs)])
     placeholders = exported.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
@@ -43,8 +54,16 @@ def import_graph(export: Export, sizes: Sizes, program: Program) -> None:
             if (index := node.meta.get("custom", {}).get(SITE_KEY)) is not None:
                 site = recording.sites[index]
                 builder.origin, builder.tags, builder.mesh = site.origin, site.tags, site.mesh
+                scope = site.scope
             args, kwargs = map_arg((node.args, node.kwargs), made.get)
-            made[node] = _import_call(builder, recording, sizes, node, args, kwargs)
+            if (mask := _mask_of(node, args)) is not None:
+                sizes.count_by(spellings.of(mask), node.meta["val"].shape)
+            try:
+                made[node] = _import_call(builder, recording, sizes, node, args, kwargs)
+            except UncapturableError as error:
+                raise UncapturableError(scope, f"{error.why} at {builder.origin.file}:{builder.origin.line}") from None
+            if node.target in _ITEMS:
+                numbers |= dict.fromkeys(found_in(made[node]) - numbers.keys(), args[0])
 
     returned, written = [], {}
     by_placeholder = {node.name: made[node] for node in placeholders}
@@ -59,6 +78,15 @@ def import_graph(export: Export, sizes: Sizes, program: Program) -> None:
     for name, value in zip(names, returned, strict=False):
         builder.output(value, name)
     _write_back(builder, written)
+    return numbers
+
+
+def _mask_of(node: Node, args: Any) -> Value | None:
+    """The mask that decides how many rows the call gives."""
+    indices = [index for index in args[1] if index] if node.target is torch.ops.aten.index.Tensor else []
+    if len(indices) == 1 and indices[0].dtype is torch.bool:
+        return cast(Value, indices[0])
+    return cast(Value, args[0]) if node.target is torch.ops.aten.nonzero.default else None
 
 
 def _constant(program: Program, tensor: Any) -> Value:
@@ -74,39 +102,25 @@ def _import_call(builder: Builder, recording: Recording, sizes: Sizes, node: Nod
         return args[0][args[1]]
     example, call = node.meta.get("val"), builder.origin.call or node.name
     several = isinstance(example, list | tuple)
-    try:
-        examples = [sizes.of(entry) for entry in (example if isinstance(example, list | tuple) else [example])]
-        types = [(tuple(map(sizes.of, t.shape)), t.dtype, None) for t in examples if isinstance(t, torch.Tensor)]
-    except UnknownSizeError:
-        raise CaptureError(
-            f"The result of {call} {builder.origin} depends on data.\n  {DATA_DEPENDENT_REMEDY}"
-        ) from None
-    if isinstance(examples[0], int | float):  # Arithmetic on sizes.
+    examples = [sizes.of(entry) for entry in (example if isinstance(example, list | tuple) else [example])]
+    types = [(tuple(map(sizes.of, t.shape)), t.dtype, None) for t in examples if isinstance(t, torch.Tensor)]
+    if isinstance(examples[0], int | float | SymbolicSize):  # Arithmetic on sizes.
         return examples[0]
     if getattr(node.target, "__name__", "").startswith("auto_functionalized"):
         results = iter(_mutating_call(builder, node.target, args[0], kwargs, types, recording.device).results)
         return [next(results) if isinstance(entry, torch.Tensor) else entry for entry in examples]
     if not isinstance(node.target, OpOverload):
-        raise CaptureError(
-            f"The model uses {node.target} {builder.origin}, which cannot be split or differentiated here.\n"
-            "  Write it with ordinary torch ops, or wrap it in a torch.autograd.Function."
-        )
+        raise UncapturableError(None, f"uses {node.target}")
     kind = kind_of(node.target)
     if not types and kind != "aten._assert_async" and not builder.program.records.of(kind).has_effect:
         return example  # A check of shapes, which hold for the whole program.
     named = name_arguments(node.target, args, kwargs)
     if named.get("device") is not None:  # Ranks share a program, and each runs it on a GPU of its own.
         named["device"] = torch.device(torch.device(named["device"]).type)
-    if kind in _READS_STRIDES or named.get("generator") is not None:
-        cause, remedy = (
-            ("reads strides", "unfold or reshape") if kind in _READS_STRIDES else ("takes a generator", "seed")
-        )
-        raise CaptureError(f"{call} {builder.origin} {cause}, which a split tensor lacks.\n  Use {remedy} instead.")
+    if kind in _READS_STRIDES:
+        raise UncapturableError(None, f"reads strides in {call}")
     if kind == "aten.instance_norm" and named["use_input_stats"] and named["running_mean"] is not None:
-        raise CaptureError(
-            f"instance_norm {builder.origin} updates running statistics in a way that export does not record.\n"
-            "  Use track_running_stats=False, which is the default."
-        )
+        raise UncapturableError(None, "updates running statistics in a way that export does not record")
     if kind != "meshpass.mark":
         op = builder.create(kind, types, None, node.target, **named)
         results = iter(op.results)
@@ -118,7 +132,10 @@ def _import_call(builder: Builder, recording: Recording, sizes: Sizes, node: Nod
         operands = dict(zip(note.operands, named["tensors"], strict=True))
         return builder.create(note.kind, types, **operands, **note.args).results
     else:
-        return builder.create("function", types, inputs=named["tensors"], call=note).results
+        kind = "island" if isinstance(note.body, Island) else "function"
+        op = builder.create(kind, types, inputs=named["tensors"], call=note)
+        op.tags.update({ROWS: (note, note.rows)} if note.rows else {})
+        return op.results
     values = [next(results) if isinstance(entry, torch.Tensor) else entry for entry in examples]
     return values if several else values[0]
 
@@ -133,8 +150,7 @@ def _mutating_call(
         returned = on_copies(target, **filled(kwargs, tensors))
         return [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
 
-    results = tuple(Meta.dense(shape, dtype) for shape, dtype, _ in types)
-    return builder.create("function", types, inputs=operands, call=FunctionCall(kind_of(target), run, results, device))
+    return builder.create("function", types, inputs=operands, call=FunctionCall(kind_of(target), run, (), device))
 
 
 def _dim_orders(node: Node, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
@@ -142,7 +158,7 @@ def _dim_orders(node: Node, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
     assert isinstance(node.target, OpOverload)
     named = name_arguments(node.target, node.args, node.kwargs)
     examples = [given.meta.get("val") for given in tree_leaves(named) if isinstance(given, Node)]
-    strides = [list(map(sizes.of, t.stride())) for t in examples if isinstance(t, torch.Tensor)]
+    strides = [typical(list(map(sizes.of, t.stride()))) for t in examples if isinstance(t, torch.Tensor)]
     return tuple(
         tuple(sorted(range(len(steps)), key=lambda dim: -steps[dim] if all(steps) else 0)) for steps in strides
     )

@@ -7,19 +7,21 @@ the batch or any tensor of the model may differ from step to step, and stays.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, Literal
 
 import torch
 
 from meshpass._torch import tree_leaves
-from meshpass.ir import Op, Program, Value
+from meshpass.ir import Builder, Op, Program, Value, map_values
 from meshpass.ir.signature import call_arguments
+from meshpass.layout.symbolic import Values, at, names_in, sizes_in
 
 Pattern = Literal["causal", "open"]
 
 _LARGEST_WHOLE = 2**26
 _BLOCK = 2**21
+_REMEMBERED_SIZES = 4096
 _ELEMENTWISE = ("aten.__and__", "aten.__or__", "aten.__xor__", "aten.where", "aten.masked_fill", "aten._to_copy")
 _CPU = torch.device("cpu")
 
@@ -32,7 +34,7 @@ def drop_known_masks(program: Program) -> None:
     """Give each attention `is_causal`, or nothing, in place of a mask that says just that."""
     attentions = [op for op in program.find("aten.scaled_dot_product_attention") if op["attn_mask"] is not None]
     known = _from_shapes_alone(program) if attentions else set()
-    pattern_of = cache(_pattern)
+    pattern_of = cache(partial(_lasting_pattern, program))
     for op in attentions:
         mask, lengths = op["attn_mask"], (op["query"].shape[-2], op["key"].shape[-2])
         if mask in known and not op["is_causal"] and (pattern := pattern_of(mask, *lengths)):
@@ -45,6 +47,30 @@ def _from_shapes_alone(program: Program) -> set[Value]:
         if op.kind.startswith("aten.") and not op.is_random and known.issuperset(op.operands):
             known.update(op.results)
     return known
+
+
+def _lasting_pattern(program: Program, mask: Value, queries: int, keys: int) -> Pattern | None:
+    """With symbolic sizes, the mask is looked at again for each new one."""
+    ops = [(op, dict(op.args), [value.shape for value in op.results]) for op in program.upstream([mask])]
+    if not (symbolic := sizes_in([queries, keys, *(list(entry[1:]) for entry in ops)])):
+        return _pattern(mask, queries, keys)
+    symbols, names = symbolic[0].symbols, sorted(names_in(symbolic))
+
+    @lru_cache(maxsize=_REMEMBERED_SIZES)
+    def pattern_at(*numbers: int) -> Pattern | None:
+        values: Values = dict(zip(names, numbers, strict=True))
+        builder, made = Builder(Program(program.mesh)), dict[Value, Value]()
+        for op, args, shapes in ops:
+            results = [(at(shape, values), old.dtype, None) for shape, old in zip(shapes, op.results, strict=True)]
+            given = {name: map_values(at(arg, values), made.__getitem__) for name, arg in args.items()}
+            made.update(
+                zip(op.results, builder.create(op.kind, results, None, op.target, **given).results, strict=True)
+            )
+        return _pattern(made[mask], *at((queries, keys), values))
+
+    if (pattern := pattern_at(*map(symbols.hints.__getitem__, names))) is not None:
+        symbols.require_that(lambda values: pattern_at(*map(values.__getitem__, names)) == pattern)
+    return pattern
 
 
 def _pattern(mask: Value, queries: int, keys: int) -> Pattern | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from meshpass.capture.paths import CHECK, Branch, Paths, Trouble, UncapturableError, troubles
 from meshpass.errors import CaptureError
 from meshpass.ir import Origin
 from meshpass.layout import Placement, ProcessMesh
 from meshpass.ops import Meta
+from meshpass.ops.probe import RowDims
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NOT_USER_CODE = (
@@ -41,6 +43,7 @@ class Site:
     origin: Origin
     tags: dict[str, Any]
     mesh: ProcessMesh | None
+    scope: str | None = None
 
 
 class ModuleCall(NamedTuple):
@@ -60,17 +63,55 @@ class Annotation:
     spread: bool
 
 
-@dataclass(frozen=True)
+class OtherFormError(Exception):
+    """Eager code has returned another form than at capture, or has used or written the model's tensors of `names`."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+
+
+@dataclass(frozen=True, eq=False)
 class FunctionCall:
-    """One call of an `autograd.Function`, from its tensor arguments to its tensor results."""
+    """Code that runs eagerly, from its tensor arguments to its tensor results: an `autograd.Function`, say.
+
+    Attributes:
+        results: their types, in the export's own symbols. Without strides they are contiguous.
+        body: the span or the island that `run` belongs to.
+        rows: where the samples lie, if the code is known to treat them alone.
+        key: equal for calls of the same code with the same constants.
+        check: the name of an output. The last result is a report for it, whose first element says that `run` failed.
+    """
 
     name: str
-    run: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+    run: Callable[..., list[torch.Tensor]]
     results: tuple[Meta, ...]
     device: torch.device
+    body: Any = None
+    check: str = ""
+    key: Hashable = None
+    rows: RowDims | None = None
 
     def __repr__(self) -> str:
         return self.name
+
+    def run_checked(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], expected: Any) -> list[torch.Tensor]:
+        """`run`. With a `check`, a failure gives zeros, since a rank that raised would leave the others waiting."""
+        if not self.check or (noted := troubles.get()) is None:
+            return self.run(tensors, *sizes)
+        try:
+            results = self.run(tensors, *sizes)
+            if tuple((tuple(result.shape), result.dtype) for result in results) == expected:
+                return results
+            noted.append(Trouble(self.check, "form", f"{self} gave results of other shapes than at capture"))
+        except OtherFormError as error:
+            noted.append(
+                Trouble(self.check, "tensors" if error.names else "form", f"{self} changed", None, error.names)
+            )
+        except Exception as error:
+            noted.append(Trouble(self.check, "error", f"{type(error).__name__}: {error}", error))
+        results = [torch.zeros(shape, dtype=dtype, device=tensors[0].device) for shape, dtype in expected]
+        results[-1][0] = 1
+        return results
 
 
 @dataclass(frozen=True)
@@ -89,6 +130,14 @@ class Recording:
 
     mesh: ProcessMesh
     device: torch.device
+    paths: Paths = field(default_factory=Paths)
+    per_sample: Sequence[str] = ()
+    paths_version: int = 0
+    scopes: list[str] = field(default_factory=list)
+    checks: dict[str, Any] = field(default_factory=dict)
+    branches: list[Branch] = field(default_factory=list)
+    failure: UncapturableError | None = None
+    call_eagerly: Callable[..., Any] | None = None
     sites: list[Site] = field(default_factory=list)
     marks: list[Annotation | FunctionCall | CoreOp] = field(default_factory=list)
     fetched: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -98,6 +147,7 @@ class Recording:
     op_mesh: ProcessMesh | None = None
     entry_frame: FrameType | None = None
     mesh_was_read: bool = False
+    holds_model: bool = False
     _regions: int = 0
     _calls: int = 0
 
@@ -114,6 +164,26 @@ class Recording:
     def refusal(self, what: str, remedy: str) -> CaptureError:
         """The error for something that the running line does."""
         return CaptureError(f"The model {what} {self.origin()}.\n  {remedy}")
+
+    def uncapturable(self, what: str) -> UncapturableError:
+        """The error that makes an island of the running code."""
+        origin = self.origin()
+        where = f" at {origin.file}:{origin.line}" if origin.file else ""
+        return self.remember(UncapturableError(self.scopes[-1] if self.scopes else None, f"{what}{where}"))
+
+    def remember(self, error: UncapturableError) -> UncapturableError:
+        """The model may catch it, and go on along a path that it would not take on real tensors."""
+        self.failure = self.failure or error
+        return error
+
+    def add_check(self, subject: Any) -> str:
+        """The name of the output that checks a branch or an island."""
+        self.checks[name := f"{CHECK} {len(self.checks)})"] = subject
+        return name
+
+    def position_of(self, check: str) -> int:
+        """A check means nothing if one before it has failed."""
+        return list(self.checks).index(check) if check in self.checks else len(self.checks)
 
     def mark(self, note: Annotation | FunctionCall | CoreOp, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Put one op in the graph that stands for `note`."""
@@ -152,6 +222,8 @@ class Recording:
 
 
 current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+fetching: ContextVar[dict[str, torch.Tensor] | None] = ContextVar("fetching", default=None)
+"""Where `fetch` puts its values while an island runs."""
 
 
 @torch.library.custom_op("meshpass::mark", mutates_args=())
@@ -164,7 +236,11 @@ def _mark_results(tensors: list[torch.Tensor], index: int) -> list[torch.Tensor]
     recording = current.get()
     note = recording.marks[index] if recording else None
     if isinstance(note, FunctionCall):
-        return [torch.empty_strided(m.shape, m.stride, dtype=m.dtype, device=note.device) for m in note.results]
+        empties = [torch.empty(meta.shape, dtype=meta.dtype, device=note.device) for meta in note.results]
+        return [
+            t.new_empty_strided(m.shape, m.stride) if m.stride else t
+            for t, m in zip(empties, note.results, strict=True)
+        ]
     if isinstance(note, CoreOp):
         return [tensors[0].new_empty(note.shape)]
     return [torch.empty_like(tensor) for tensor in tensors]

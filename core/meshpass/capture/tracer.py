@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 import torch.fx.traceback
-from torch import nn
+import torch.nn.functional as F
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
@@ -20,32 +20,31 @@ from meshpass._torch import (
     checkpoint_regions,
     counted_momentum,
     intercepted_functions,
+    intercepted_modules,
     is_in_function_forward,
-    real_tensors,
     storage_id,
-    tree_map,
-    version,
 )
-from meshpass.capture.annotations import RECOMPUTE_ATTRIBUTE
+from meshpass.capture.branches import Branches
 from meshpass.capture.failures import note_what_torch_says
+from meshpass.capture.function_calls import call_function
 from meshpass.capture.guards import Observer
 from meshpass.capture.guards.numbers import Number
 from meshpass.capture.guards.operands import call_with_numbers
-from meshpass.capture.mended import MENDED
+from meshpass.capture.islands.examples import Examples
+from meshpass.capture.islands.maker import IslandMaker, widened
+from meshpass.capture.mask_counts import MaskCounts
+from meshpass.capture.mended import MENDED, ctc_loss, masked_scatter
 from meshpass.capture.placeholders import Placeholder, has_memory
-from meshpass.capture.recording import FunctionCall, Recording, Site
+from meshpass.capture.recording import Recording, Site
 from meshpass.errors import CaptureError, MeshpassError
-from meshpass.ops import Meta, laid_out_as, zeros_like
 
 SITE_KEY = "meshpass_site"
 
-_NEEDS_AUTOGRAD = {
-    "register_hook": "To change a gradient, use a torch.autograd.Function; to look at a value, auto.fetch.",
-    "backward": "Return the loss; the Engine differentiates it.",
-    "grad": "Gradients of gradients are not supported.",
-}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "__imod__"}
 _TAKE_VALUES = {"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__bool__", "__format__"}
+_NEEDS_EAGER = {"register_hook": "hooks a tensor's gradient", "grad": "calls autograd.grad"}
+_NEEDS_EAGER |= dict.fromkeys(("numpy", "__array__"), "takes a tensor's values")
+_COMPARISONS: dict[str, Any] = {"equal": torch.eq, "allclose": torch.isclose}
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 
 
@@ -58,20 +57,25 @@ class Tracer(TorchFunctionMode):
         observer: Observer,
         stand_ins: Sequence[tuple[torch.Tensor, torch.Tensor]],
         aliased: Mapping[int, str],
+        examples: Examples,
+        islands: IslandMaker,
     ) -> None:
         super().__init__()
         self.recording, self._observer, self._aliased = recording, observer, aliased
         self._stand_ins = {id(real): fake for real, fake in stand_ins}
         self._originals = {id(fake): real for real, fake in stand_ins}
-        self._inside_call = False
+        self._examples, self._islands, self.branches = examples, islands, Branches(recording)
+        self.texts, self._inside_call = observer.assumptions.writes.texts, False
+        self._counts = MaskCounts()
         self._detached: dict[int, torch.Tensor] = {}
         self._widened: dict[tuple[int, Any], torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self._observer.paused():
-            return self._trace(func, *_map_tensors((args, kwargs or {}), self._traced))
+            return self._trace(func, *_map_tensors((args, kwargs or {}), self.traced))
 
-    def _traced(self, tensor: torch.Tensor) -> torch.Tensor:
+    def traced(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor that stands for this one in the graph."""
         # A closure may hold a parameter itself, rather than reach it through its module.
         if (stand_in := self._stand_ins.get(id(tensor))) is not None:
             return stand_in
@@ -83,6 +87,9 @@ class Tracer(TorchFunctionMode):
                 "  Take the view in forward, or clone it."
             )
         if not isinstance(tensor, FakeTensor):
+            reference, island = self._islands.leaked.get(id(tensor), (None, None))
+            if island is not None and reference() is tensor:  # type: ignore[misc]
+                raise self.recording.remember(widened(island, f"uses a tensor that {island} keeps rather than returns"))
             self._observer.touched.add(id(tensor))
             if torch.is_grad_enabled():
                 self._observer.differentiable.add(id(tensor))
@@ -93,7 +100,7 @@ class Tracer(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             attribute = getattr(func.__self__, "__name__", "")
             if attribute == "data" and name == "__set__":
-                raise self.recording.refusal("assigns to .data", "Use copy_ on a buffer instead.")
+                raise self.recording.uncapturable("assigns to .data")
             if attribute == "requires_grad" and name == "__get__" and id(args[0]) in self._originals:
                 self._observer.assumptions.reads_flags = True  # A stand-in's says whether this task trains it.
                 return self._originals[id(args[0])].requires_grad
@@ -101,28 +108,36 @@ class Tracer(TorchFunctionMode):
                 func, name = torch.Tensor.detach, "detach"
             elif attribute not in _VIEW_PROPERTIES:
                 return func(*args, **kwargs)
-        if name in _NEEDS_AUTOGRAD:
-            raise self.recording.refusal(f"calls {name}, which a compiled step would drop,", _NEEDS_AUTOGRAD[name])
+        if name in ("__format__", "__repr__") and isinstance(args[0], FakeTensor):
+            return self.texts.marker(args[0], partial(_shown, func, args[1:]))
+        if name == "backward":
+            raise self.recording.refusal("calls backward", "Return the loss; the Engine differentiates it.")
+        if name in _NEEDS_EAGER and (name in ("grad", "register_hook") or isinstance(args[0], FakeTensor)):
+            raise self.recording.uncapturable(_NEEDS_EAGER[name])
+        if kwargs.get("generator") is not None:
+            raise self.recording.uncapturable("draws from a generator of its own")
         if is_in_function_forward():
             raise self.recording.refusal(
                 f"uses an autograd.Function, whose backward cannot be kept on torch {torch.__version__},",
                 "Use a release of torch that Meshpass supports, or a torch.library.custom_op.",
             )
-        sites = self.recording.sites
-        sites.append(
-            Site(self.recording.origin(name.strip("_")), self._tags(name, args, kwargs), self.recording.op_mesh)
-        )
-        self._inside_call = True
+        recording, sites = self.recording, self.recording.sites
+        scope = recording.scopes[-1] if recording.scopes else None
+        sites.append(Site(recording.origin(name.strip("_")), self._tags(name, args, kwargs), recording.op_mesh, scope))
+        was_inside, self._inside_call = self._inside_call, True
         try:
             with torch.fx.traceback.annotate({SITE_KEY: len(sites) - 1}):
-                return self._call(func, name, args, kwargs)
+                results = self._call(func, name, args, kwargs)
+            self._counts.note(name, args, results)
+            self._examples.note(func, (args, kwargs), results)
+            return results
         except MeshpassError:
             raise
         except Exception as error:
             note_what_torch_says(error, func, args, kwargs)
             raise
         finally:
-            self._inside_call = False
+            self._inside_call = was_inside
 
     def _tags(self, name: str, args: Any, kwargs: Any) -> dict[str, Any]:
         """`x.float()` on a float32 tensor leaves no op, so the module's later uses of `x` get `autocast.float32`."""
@@ -142,10 +157,17 @@ class Tracer(TorchFunctionMode):
         if in_place and name not in ("requires_grad_", "detach_") and args and isinstance(args[0], FakeTensor):
             hidden = not torch.is_grad_enabled() and args[0].requires_grad
             if hidden or storage_id(args[0]) in self._detached:
-                raise self.recording.refusal(
-                    "changes a tensor that needs a gradient in place, where autograd cannot see it,",
-                    "Compute a new tensor, as in x + (changed - x).detach(), or change weights between steps.",
-                )
+                if any(
+                    storage_id(fake) == storage_id(args[0]) and fake.requires_grad for fake in self._stand_ins.values()
+                ):
+                    raise self.recording.refusal("changes a parameter in place", "Change it between steps.")
+                raise self.recording.uncapturable("changes a tensor in place where autograd cannot see it")
+        if args and isinstance(args[0], FakeTensor):
+            if name == "__bool__" and args[0].numel() == 1:
+                return self.branches.ask(args[0])
+            if name in _COMPARISONS:
+                fits = name != "equal" or args[0].shape == args[1].shape
+                return fits and self.branches.ask(_COMPARISONS[name](*args, **kwargs).all(), True)
         if args and has_memory(args[0]):
             if name in _TAKE_VALUES:
                 self._observer.valued[id(args[0])] = f"in {name}"
@@ -155,7 +177,10 @@ class Tracer(TorchFunctionMode):
             return self._detach(args[0])
         if not torch.is_grad_enabled():
             args, kwargs = _map_tensors((args, kwargs), lambda t: self._detach(t) if t.requires_grad else t)
-        func = MENDED.get(func, func)
+        if name in ("masked_scatter", "masked_scatter_") and len(args) == 3:
+            scattered = masked_scatter(self.branches.ask, *args)
+            return args[0].copy_(scattered) if in_place else scattered
+        func = partial(ctc_loss, self.recording) if func is F.ctc_loss else MENDED.get(func, func)
         if any(type(leaf) is Number for leaf in _leaves((args, kwargs))):
             return call_with_numbers(func, args, kwargs, self._observer.assumptions.inputs)
         return func(*args, **kwargs)
@@ -175,6 +200,16 @@ class Tracer(TorchFunctionMode):
         """False inside a torch call, whose own autograd functions are torch's business."""
         return not self._inside_call
 
+    @contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        """What runs inside is not the model's code under capture."""
+        was_inside, self._inside_call = self._inside_call, True
+        try:
+            with self._observer.paused(), self._observer.without_shadows():
+                yield
+        finally:
+            self._inside_call = was_inside
+
     def apply_function(self, function: Any, real_apply: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Keep an `autograd.Function` as one op, so that its own backward is the one that runs."""
         if function is CheckpointFunction:
@@ -185,51 +220,11 @@ class Tracer(TorchFunctionMode):
         nested: list[torch.Tensor] = []
         _map_tensors([arg for arg in args if not isinstance(arg, torch.Tensor)], nested.append)
         if nested:
-            raise self.recording.refusal(f"passes {function.__name__} a list of tensors", "Pass them one by one.")
+            raise self.recording.uncapturable(f"passes {function.__name__} a list of tensors")
         with self._observer.paused():
-            return self._mark_function(function.__name__, real_apply, args)
-
-    def _mark_function(self, name: str, real_apply: Callable[..., Any], args: Sequence[Any]) -> Any:
-        tensors = [self._traced(arg) for arg in args if isinstance(arg, torch.Tensor)]
-        metas, inputs = list(map(_meta_of, tensors)), self._observer.assumptions.inputs
-        constants = [(isinstance(arg, torch.Tensor), None if isinstance(arg, torch.Tensor) else arg) for arg in args]
-
-        def call(given: Sequence[torch.Tensor], is_example: bool = False) -> Any:
-            def real(item: Any) -> Any:
-                if type(item) is not Number:
-                    return item
-                return item.value if is_example else item.formula.at(inputs.values)
-
-            # Its kernel may walk memory in order, so it gets the strides that plain PyTorch would give it.
-            remaining = map(laid_out_as, given, metas)
-            return real_apply(*(next(remaining) if is_tensor else tree_map(real, arg) for is_tensor, arg in constants))
-
-        def run(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            return [entry for entry in _as_tuple(call(given)) if isinstance(entry, torch.Tensor)]
-
-        inputs.passed += [leaf.formula for leaf in _leaves(args) if type(leaf) is Number]
-        example = self._example_results(name, partial(call, is_example=True), metas)
-        shapes = tuple(_meta_of(t) for t in _as_tuple(example) if isinstance(t, torch.Tensor))
-        made = iter(self.recording.mark(FunctionCall(name, run, shapes, self.recording.device), tensors))
-        results = tuple(next(made) if isinstance(entry, torch.Tensor) else entry for entry in _as_tuple(example))
-        return results if isinstance(example, tuple) else results[0]
-
-    def _example_results(self, name: str, call: Callable[..., Any], metas: Sequence[Meta]) -> Any:
-        self._inside_call = True
-        try:
-            with real_tensors():
-                try:
-                    examples = [zeros_like(meta, torch.device("meta")) for meta in metas]
-                    results = call(examples)
-                except Exception:  # It may need real data: numpy, or a kernel of its own.
-                    examples = [zeros_like(meta, self.recording.device) for meta in metas]
-                    results = call(examples)
-                changed = any(version(example) for example in examples)
-        finally:
-            self._inside_call = False
-        if changed:
-            raise self.recording.refusal(f"calls {name}, which changes an argument in place,", "Return a new tensor.")
-        return results
+            given = [self.traced(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+            inputs = self._observer.assumptions.inputs
+            return call_function(self.recording, function, real_apply, given, inputs, self.standing_aside)
 
 
 def decomposed(exported: ExportedProgram) -> ExportedProgram:
@@ -245,8 +240,8 @@ def decomposed(exported: ExportedProgram) -> ExportedProgram:
     return functional
 
 
-def _meta_of(tensor: torch.Tensor) -> Meta:
-    return Meta(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), tensor.dtype)
+def _shown(method: Callable[..., str], rest: Any, tensor: torch.Tensor) -> str:
+    return method(tensor, *rest)
 
 
 def _leaves(item: Any) -> Iterator[Any]:
@@ -255,10 +250,6 @@ def _leaves(item: Any) -> Iterator[Any]:
             yield from _leaves(entry)
     else:
         yield item
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
 
 
 def _map_tensors(item: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
@@ -272,17 +263,10 @@ def _map_tensors(item: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
 
 
 @contextmanager
-def tracing(tracer: Tracer, paths: Mapping[nn.Module, str]) -> Iterator[None]:
+def tracing(tracer: Tracer, call_module: Callable[..., Any]) -> Iterator[None]:
     """Watch torch calls, module calls, autograd functions, checkpoints and autocast regions."""
     recording = tracer.recording
     open_scopes: list[ExitStack] = []
-
-    def enter_module(module: nn.Module, _args: Any) -> None:
-        open_scopes.append(scope := ExitStack())
-        if module in paths:
-            scope.enter_context(recording.module_call(paths[module], type(module)))
-        if getattr(module, RECOMPUTE_ATTRIBUTE, False):
-            scope.enter_context(recording.recompute_region())
 
     enter: Any = torch.autocast.__enter__
     leave: Any = torch.autocast.__exit__
@@ -297,10 +281,10 @@ def tracing(tracer: Tracer, paths: Mapping[nn.Module, str]) -> Iterator[None]:
         open_scopes.pop().close()
         return leave(region, *exception)
 
-    hooks = nn.modules.module
     with (
-        hooks.register_module_forward_pre_hook(enter_module),
-        hooks.register_module_forward_hook(lambda *_: open_scopes.pop().close(), always_call=True),
+        intercepted_modules(call_module),
+        tracer.branches.asking_numbers(tracer.texts, tracer.is_in_model_code),
+        tracer.texts.noting_output(),
         patch.multiple(torch.autocast, __enter__=enter_autocast, __exit__=leave_autocast),
         counted_momentum(),
         checkpoint_regions(recording.recompute_region),

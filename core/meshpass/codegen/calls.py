@@ -11,6 +11,7 @@ import torch
 
 from meshpass._torch import OpOverload
 from meshpass.ir import Op, Phase, RankProgram
+from meshpass.layout.symbolic import sizes_in
 from meshpass.ops import Meta
 
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
@@ -150,6 +151,11 @@ class Call:
     def read(self) -> list[Var]:
         """The variables it reads."""
         return list(_vars_in([*self.args, *self.kwargs.values()]))
+
+    @property
+    def takes_sizes(self) -> bool:
+        """Whether an argument is symbolic, so that the call cannot be made once for all batches."""
+        return bool(sizes_in([self.args, self.kwargs]))
 
     def substitute(self, replacement: Callable[[Var], Var]) -> None:
         """Read other variables."""

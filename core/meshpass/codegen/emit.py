@@ -22,6 +22,7 @@ from meshpass.codegen.simplify import simplify
 from meshpass.compiler.garbage import collector_paused
 from meshpass.hooks import Context
 from meshpass.ir import Phase, RankProgram
+from meshpass.layout.symbolic import SymbolicSize, sizes_in
 
 _BINDINGS = {
     **dict.fromkeys(("t", "neg", "rsqrt", "sqrt", "exp", "tanh", "sigmoid", "silu", "relu", "clone"), 1),
@@ -41,12 +42,14 @@ class Code:
     Attributes:
         names: the kernels and constants that the source refers to.
         calls: the call on each line of a job.
+        sizes: the arguments that depend on the batch's sizes. A job finds their values in its inputs, under `sizes`.
     """
 
     source: str = ""
     names: dict[str, Any] = field(default_factory=dict)
     calls: dict[int, Call] = field(default_factory=dict)
     uses_autograd: bool = False
+    sizes: dict[int, Any] = field(default_factory=dict)
 
     @property
     def graphs(self) -> list[Graph]:
@@ -98,7 +101,8 @@ class _Writer:
         self._order, self._inputs = order, inputs
         self._lines = ["# Set-up, run once."]
         self._names: dict[Any, str] = {}
-        self._taken: Counter[str] = Counter()
+        self._sizes: dict[Any, int] = {}
+        self._taken: Counter[str] = Counter(n=0)
         self._readers: dict[Var, dict[str, bool]] = defaultdict(dict)
         jobs: dict[str, list[Call]] = defaultdict(list)
         for call in calls:
@@ -129,6 +133,8 @@ class _Writer:
     def _function(self, title: str, job: str, calls: list[Call]) -> str:
         name = self._fresh(f"job_{title}")
         self._lines += ["", "", f"def {name}(shared, frame, micro):"]
+        if any(call.takes_sizes for call in calls):
+            self._lines.append('    n = (frame or shared)["sizes"]')
         last_read = {var: call for call in calls for var in call.read}
         known: set[Var] = set()
         heading = None
@@ -201,6 +207,10 @@ class _Writer:
             text = ", ".join(map(self._argument, item))
             # A tuple of literals is built once, when the code is compiled.
             return f"({text},)" if item and all(type(entry) is int for entry in item) else f"[{text}]"
+        if sizes_in(item):
+            number = self._sizes.setdefault(item if isinstance(item, SymbolicSize) else id(item), len(self._sizes))
+            self.code.sizes[number] = item
+            return f"n[{number}]"
         if isinstance(item, torch.dtype | torch.memory_format | torch.layout):
             return self._global(item, str(item).removeprefix("torch."))
         return repr(item) if _is_literal(item) else self._global(item, _title(item))

@@ -9,7 +9,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -62,11 +62,25 @@ def _one_thread() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
+class Checks(Protocol):
+    """Says from a step's outputs whether its program was the right one."""
+
+    def fail_early(self, outputs: Mapping[str, torch.Tensor]) -> bool:
+        """Whether the step ends here."""
+
+    def to_update(self, names: Sequence[str], outputs: Mapping[str, torch.Tensor]) -> list[bool] | None:
+        """Which of the parameters are updated, or None for no update at all."""
+
+
 class Runtime:
     """One rank's side of one engine. Generated code calls its methods, in set-up or in a job."""
 
+    symbolic_sizes: ClassVar[bool] = True
+    """Whether one program may run on many shapes."""
+
     def __init__(self, world: Communicator, seed: int, update: Update) -> None:
-        self.world, self.device, self.seed, self.update = world, world.device, seed, update
+        self.world, self.device, self.seed, self._optimizer_step = world, world.device, seed, update
+        self.checks: Checks | None = None
         self.steps = 0
         self.first_micro = 0
         self.states: Mapping[str, torch.Tensor] = {}
@@ -83,6 +97,14 @@ class Runtime:
     def runner(self) -> Runner:
         """What runs the steps of one program, for as long as its states stay where they are."""
         return run_directly
+
+    def update(self, names: Sequence[str], gradients: Sequence[torch.Tensor], *flags: Any) -> None:
+        """The optimizer's step, as far as the checks allow."""
+        if self.checks is not None:
+            if (wanted := self.checks.to_update(names, self.outputs)) is None:
+                return
+            names, gradients = tuple(itertools.compress(names, wanted)), list(itertools.compress(gradients, wanted))
+        self._optimizer_step(names, gradients, *flags)
 
     def finish_step(self) -> dict[str, torch.Tensor]:
         """Hand over the outputs, and leave nothing of the step behind, even of one that failed."""
@@ -304,9 +326,12 @@ class Executable:
         self._schedule = [(e.jobs, True) if isinstance(e, Exchange) else ((e,), False) for e in program.schedule]
         self._last_run = {job.name: job for job in program.jobs}
 
-    def run(self, shared: dict[str, Any], frames: list[dict[str, Any]], ends_step: bool) -> None:
-        """Run the schedule on these inputs. Only the segment that ends the step runs its `AFTER` ops."""
-        runtime = self._runtime
+    def run(self, shared: dict[str, Any], frames: list[dict[str, Any]], ends_step: bool) -> bool:
+        """Run the schedule on these inputs, and return whether that went to its end.
+
+        Only the segment that ends the step runs its `AFTER` ops.
+        """
+        runtime, goes_on = self._runtime, True
         try:
             with torch.no_grad(), contextlib.nullcontext() if self._code.uses_autograd else below_autograd():
                 for jobs, batched in self._schedule:
@@ -321,12 +346,16 @@ class Executable:
                             pending.work = work
                     while runtime.unwaited:
                         runtime.unwaited.pop(0).wait()
+                    if runtime.checks and jobs[0].micro is None and runtime.checks.fail_early(runtime.outputs):
+                        goes_on = False
+                        break
                 for left in shared.values():
                     if isinstance(left, Pending):
                         left.wait()
         except Exception as error:
             self._point_at_model(error)
             raise
+        return goes_on
 
     def _point_at_model(self, error: Exception) -> None:
         traceback = error.__traceback__

@@ -138,12 +138,11 @@ def _calls_of(run: Run, draft: _Draft, needed: set[Var], by_kernels: set[Var], g
     fitted = {
         var: Call(Intrinsic.WITH_STRIDES, [var, var.tensor.stride], {}, Var(var.meta, var.memory), op)
         for var in draft.inputs
-        if var in by_kernels and not var.is_set_up and math.prod(var.tensor.shape) > 1
+        if var in by_kernels and not var.is_set_up and math.prod(var.tensor.shape) not in (0, 1)
     }
     # Only the list holds the inputs during the call, so the graph can free each after its last use.
-    inputs = Call(
-        Intrinsic.LIST, [[fitted[var].made[0] if var in fitted else var for var in draft.inputs]], {}, Var(), op
-    )
+    tensors = [fitted[var].made[0] if var in fitted else var for var in draft.inputs]
+    inputs = Call(Intrinsic.LIST, [[*tensors, *recipe.symbols]], {}, Var(), op)
     return [*fitted.values(), inputs, Call(Intrinsic.RUN_GRAPH, [graph, inputs.outputs], {}, results, op)]
 
 

@@ -15,6 +15,8 @@ from meshpass.errors import CompileError
 from meshpass.hooks.backend import CodeBackend, GraphFunction
 from meshpass.hooks.registry import blame
 from meshpass.ir.signature import freeze
+from meshpass.ir.torch_sizes import TorchSizes
+from meshpass.layout.symbolic import SymbolicSize, at, map_sizes, names_in, sizes_in
 from meshpass.ops import Meta, has_strides, strided_copy, zeros_like
 
 
@@ -42,10 +44,26 @@ class Recipe(NamedTuple):
     lines: list[Line]
     outputs: list[tuple[Ref, Meta]]
 
+    @property
+    def symbols(self) -> list[SymbolicSize]:
+        """The sizes that the graph takes after its tensors."""
+        sizes = sizes_in([self.inputs, [[line.args, line.kwargs] for line in self.lines]])
+        return [sizes[0].symbols.new(name, 0) for name in sorted(names_in(sizes))]
+
     def as_module(self) -> torch.fx.GraphModule:
         """What a back end is given."""
         graph = torch.fx.Graph()
         nodes = {Ref(True, number): graph.placeholder(f"input_{number}") for number in range(len(self.inputs))}
+        numbers = {symbol: graph.placeholder(f"size_{number}") for number, symbol in enumerate(self.symbols)}
+        names, given = [repr(symbol) for symbol in numbers], tuple(numbers.values())
+
+        def number_of(size: SymbolicSize) -> torch.fx.Node:
+            def work_out(*values: Any) -> Any:
+                return at(size, dict(zip(names, values, strict=True)))
+
+            if size not in numbers:
+                numbers[size] = graph.call_function(work_out, given)
+            return numbers[size]
 
         def node(ref: Ref) -> torch.fx.Node:
             if ref not in nodes:
@@ -53,6 +71,7 @@ class Recipe(NamedTuple):
             return nodes[ref]
 
         for number, (kernel, args, kwargs) in enumerate(self.lines):
+            args, kwargs = map_sizes([args, kwargs], number_of)
             keywords = {name: map_leaves(arg, Ref, node) for name, arg in kwargs.items()}
             nodes[Ref(False, number)] = graph.call_function(kernel, tuple(map_leaves(args, Ref, node)), keywords)
         graph.output(tuple(node(ref) for ref, _ in self.outputs))
@@ -63,7 +82,7 @@ class Graph:
     """One distinct graph. Generated code calls `run` with a list of its inputs."""
 
     def __init__(self, recipe: Recipe, where: str, owner: Graphs) -> None:
-        self._recipe, self._where = recipe, where
+        self._recipe, self._where, self._symbols = recipe, where, recipe.symbols
         self._plugin, self._backend, self._device = owner.plugin, owner.backend, owner.device
         self._function: GraphFunction | None = None
         self.run: GraphFunction = self._run_first
@@ -72,32 +91,49 @@ class Graph:
         """Have the back end compile it, unless it has."""
         if self._function is None:
             with blame(self._plugin, f"compiling {self._where}"), torch.no_grad():
-                examples = [zeros_like(meta, self._device) for meta in self._recipe.inputs]
-                function = self._backend.compile(self._recipe.as_module(), examples)
+                sizes = TorchSizes(self._symbols[0].symbols) if self._symbols else None
+                function = self._backend.compile(self._recipe.as_module(), self._examples(sizes))
+                if sizes is not None:
+                    sizes.commit()
                 if not callable(function):
                     raise CompileError(f"It returned {function!r}, which is not a function.")
             self._function = function
         return self._function
 
+    def _examples(self, sizes: TorchSizes | None) -> list[Any]:
+        if sizes is None:
+            return [zeros_like(meta, self._device) for meta in self._recipe.inputs]
+        numbers = sizes.to_torch(self._symbols)
+        with sizes.mode:
+            metas: list[Meta] = sizes.to_torch(self._recipe.inputs)
+            return [
+                *(torch.empty_strided(m.shape, m.stride, dtype=m.dtype, device=self._device) for m in metas),
+                *numbers,
+            ]
+
+    def _metas_for(self, inputs: list[Any]) -> list[Meta]:
+        values = dict(zip(map(repr, self._symbols), inputs[len(self._recipe.inputs) :], strict=True))
+        return [at(meta, values) for _, meta in self._recipe.outputs]
+
     def _run_first(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         """Later code relies on each result's strides, and may overwrite it. Results unfit for that are copied."""
-        function, metas = self.compile(), [meta for _, meta in self._recipe.outputs]
+        function, metas = self.compile(), self._metas_for(inputs)
         results = function(list(inputs))
         with blame(self._plugin, f"running {self._where}"):
             found, wanted = ([(tuple(one.shape), one.dtype) for one in side] for side in (results, metas))
             if found != wanted:
                 raise CompileError(f"Its function returned {found}, where the graph returns {wanted}.")
-        storages, unfit = {storage_id(tensor) for tensor in inputs}, set()
+        storages, unfit = {storage_id(tensor) for tensor in inputs[: len(self._recipe.inputs)]}, set()
         for position, (result, meta) in enumerate(zip(results, metas, strict=True)):
             if storage_id(result) in storages or not has_strides(result, meta.stride):
                 unfit.add(position)
             storages.add(storage_id(result))
 
-        def mended(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            return [strided_copy(tensor, metas[i].stride) if i in unfit else tensor for i, tensor in enumerate(given)]
+        def mended(wanted: list[Meta], given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            return [strided_copy(tensor, wanted[i].stride) if i in unfit else tensor for i, tensor in enumerate(given)]
 
-        self.run = (lambda inputs: mended(function(inputs))) if unfit else function
-        return mended(results)
+        self.run = (lambda inputs: mended(self._metas_for(inputs), function(inputs))) if unfit else function
+        return mended(metas, results)
 
 
 class Graphs:

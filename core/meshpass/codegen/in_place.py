@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from meshpass.ir import Op, Phase, Program, Value
 
-_MAY_SHARE_MEMORY = frozenset({"accumulate", "slice", "take", "assemble", "to_partial", "broadcast", "function"})
+_MAY_SHARE_MEMORY = frozenset(
+    {"accumulate", "slice", "take", "assemble", "to_partial", "broadcast", "function", "island"}
+)
 
 
 def gathered_into_states(program: Program) -> dict[Value, Op]:

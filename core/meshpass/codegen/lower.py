@@ -16,6 +16,7 @@ from meshpass.codegen.lower_kernels import KernelLowering, NeedsAutogradError
 from meshpass.errors import CompileError
 from meshpass.ir import COMMUNICATION, Op, Phase, RankProgram, Value
 from meshpass.layout import Cut, DistAttr, Partial, Shard
+from meshpass.layout.symbolic import sizes_in
 
 
 def lower(program: RankProgram, order: JobOrder, device: torch.device) -> tuple[list[Call], dict[Var, Phase]]:
@@ -113,7 +114,7 @@ class _Lowering:
     def _compute(self, op: Op) -> list[Var]:
         return self.kernels.forward(op, self._operands(op))
 
-    _function = _compute
+    _function = _island = _compute
 
     def _backward(self, op: Op) -> list[Var]:
         return self.kernels.backward(op, lambda value: self.var(value, op))
@@ -186,19 +187,19 @@ class _Lowering:
 
     def _take(self, op: Op) -> list[Var]:
         (whole,) = self._operands(op)
-        index = self.emit(None, Intrinsic.INDEX, [op["box"]], Var(hint="box"))
+        index = self._prepared(op, Intrinsic.INDEX, [op["box"]], "box")
         return [self.emit(op, Intrinsic.TAKE, [whole, index], self.dense(op.result, whole.memory))]
 
     def _assemble(self, op: Op) -> list[Var]:
         shards, result = self._operands(op), self.dense(op.result)
         if len(shards) == 1:
             return shards
-        indices = [self.emit(None, Intrinsic.INDEX, [box], Var(hint="box")) for box in op["boxes"]]
+        indices = [self._prepared(op, Intrinsic.INDEX, [box], "box") for box in op["boxes"]]
         return [self.emit(op, Intrinsic.ASSEMBLE, [result.tensor.shape, op.result.dtype, shards, indices], result)]
 
     def _all_reduce(self, op: Op) -> list[Var]:
         group, reduction = self._group(op), _reduction(op.operands[0], op["axes"][0])
-        if op.phase is not Phase.AFTER:
+        if op.phase is not Phase.AFTER or sizes_in([value.shape for value in op.operands]):
             return self._start(
                 op,
                 Intrinsic.ALL_REDUCE,
@@ -232,10 +233,12 @@ class _Lowering:
         return self._start(op, Intrinsic.ALL_GATHER, [self._coalesced(op, cuts), self._operands(op), into])
 
     def _coalesced(self, op: Op, cuts: tuple[Cut, ...]) -> Var:
-        parcels: Var = self.emit(
-            None, Intrinsic.COALESCED, [self._group(op), cuts, op.operands[0].dtype], Var(hint="coalesced")
-        )
-        return parcels
+        return self._prepared(op, Intrinsic.COALESCED, [self._group(op), cuts, op.operands[0].dtype], "coalesced")
+
+    def _prepared(self, op: Op, function: Intrinsic, args: list[Any], hint: str) -> Var:
+        """A helper of `op`, which the set-up makes unless it depends on the batch's sizes."""
+        made: Var = self.emit(op if sizes_in(args) else None, function, args, Var(hint=hint))
+        return made
 
     def _reduce_scatter(self, op: Op) -> list[Var]:
         (axis,) = op["axes"]

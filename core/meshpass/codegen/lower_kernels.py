@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,7 +15,8 @@ from meshpass.distributed.collectives import identity
 from meshpass.errors import CompileError
 from meshpass.ir import Op, Value
 from meshpass.ir.signature import name_arguments, written_arguments
-from meshpass.layout import DistAttr, Partial, Shape, local_shape
+from meshpass.layout import DistAttr, Partial, Shape, local_shape, typical
+from meshpass.layout.symbolic import sizes_in
 from meshpass.ops import Meta, Slot, Step, Trace, UntraceableError, dense_in_order, trace
 from meshpass.ops.own_backward import call_op
 
@@ -70,7 +71,7 @@ class KernelLowering:
                     for value, shape in zip(op.results, shapes, strict=True)
                 ]
             operands = [
-                self._filled(op, tuple(max(n, 1) for n in var.tensor.shape), var.tensor.dtype)
+                self._filled(op, tuple(n or 1 for n in var.tensor.shape), var.tensor.dtype)
                 if 0 in var.tensor.shape
                 else var
                 for var in operands
@@ -83,7 +84,9 @@ class KernelLowering:
         traced = self._trace(op, args, operands)
         if traced is None or any(map(_draws, traced.steps)):
             key = op.tags.get("random.key", zlib.crc32(f"{op.origin.module}{op.origin.line}".encode()))
-            pieces = self.emit(None, Intrinsic.SHARD_NUMBER, [op.layout.mesh, op.layout.split_axes], Var(hint="piece"))
+            own = (*op.layout.split_axes, *op.tags.get("random.own_axes", ()))
+            axes = tuple(axis for axis in op.layout.mesh.dim_names if axis in own)
+            pieces = self.emit(None, Intrinsic.SHARD_NUMBER, [op.layout.mesh, axes], Var(hint="piece"))
             self.emit(
                 op,
                 Intrinsic.RESEED,
@@ -97,7 +100,7 @@ class KernelLowering:
         self._replay(op, traced.steps, variables, variables.__getitem__)
         self._forwards[op] = _Traced(traced, variables)
         results = [variables[slot] for slot in traced.results]
-        if (found := [var.tensor.shape for var in results]) != shapes:
+        if (found := [var.tensor.shape for var in results]) != shapes and not _are_equal(found, shapes):
             raise CompileError(
                 f"{op} gives pieces of shape {found} on rank {self.rank}, where its layouts call for {shapes}.\n"
                 "  Its sharding rule splits a dim that has to stay whole.",
@@ -116,6 +119,10 @@ class KernelLowering:
         made: Var = self.emit(op, Intrinsic.WITH_STRIDES, [var, wanted.stride], Var(wanted, var.memory))
         return made
 
+    def _packed(self, op: Op, var: Var) -> Var:
+        made: Var = self.emit(op, Intrinsic.COPY, [var], Var(Meta.dense(var.tensor.shape, var.tensor.dtype)))
+        return made
+
     def _trace(self, op: Op, args: dict[str, Any], operands: list[Var]) -> Trace | None:
         if op.target is None or op.target in self._eager:
             return None
@@ -127,11 +134,12 @@ class KernelLowering:
             return None
 
     def _eager_forward(self, op: Op, args: dict[str, Any], operands: list[Var]) -> list[Var]:
-        function = op["call"].run if op.target is None else _EagerCall(op, args, self.device)
+        args = {**args, "device": self.device} if "device" in args else args
         graph, results = Var(hint="graph"), [self.dense(value, Memory(borrowed=True)) for value in op.results]
         for var in operands:
             var.memory.borrowed = True
         expected = tuple((var.tensor.shape, var.tensor.dtype) for var in results)
+        function = _EagerCall(op, args) if op.target else _WithSizes(op["call"], args.get("sizes", ()), expected)
         self.emit(
             op,
             Intrinsic.EAGER_FORWARD,
@@ -153,6 +161,8 @@ class KernelLowering:
         elif forward is None:
             gradients = [None] * len(op.results)
         else:
+            if not forward.trace.is_symbolic:  # A part of a tensor may have a static shape and symbolic strides.
+                cotangents = [self._packed(op, var) if var and sizes_in(var.meta) else var for var in cotangents]
             try:
                 traced = forward.trace.backward(op["wrt"], [var.tensor if var else None for var in cotangents])
             except UntraceableError:
@@ -217,10 +227,19 @@ def written_by(call: Call) -> list[Var]:
     return found
 
 
+def _are_equal(found: list[Shape], wanted: list[Shape]) -> bool:
+    """For formulas that are spelled differently. That they stay equal becomes a condition."""
+    if typical(found) != typical(wanted):
+        return False
+    pairs = [pair for shapes in zip(found, wanted, strict=True) for pair in zip(*shapes, strict=True)]
+    return all(first <= second <= first for first, second in pairs)
+
+
 def _may_pass_for_either_format(var: Var) -> bool:
     """Whether it counts as channels-last hangs on strides of dims of size 1, where fake and real views differ."""
     meta = var.tensor
-    return len(meta.shape) in (4, 5) and 1 in meta.shape and meta.stride[1] == 1 and not meta.is_contiguous
+    may_be_one = 1 in meta.shape or bool(sizes_in(meta.shape))
+    return len(meta.shape) in (4, 5) and may_be_one and meta.stride[1] == 1 and not meta.is_contiguous
 
 
 def _draws(step: Step) -> bool:
@@ -233,15 +252,31 @@ def _neutral(dist: DistAttr, dtype: torch.dtype) -> float:
     return next((identity(p.op, dtype) for p in dist.placements if isinstance(p, Partial)), 0)
 
 
+@dataclass(frozen=True)
+class _WithSizes:
+    """A function of tensors that also takes the values of some sizes."""
+
+    call: Any
+    sizes: tuple[int, ...]
+    expected: tuple[tuple[Shape, torch.dtype], ...]
+    holds_sizes: ClassVar[bool] = True
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results: list[torch.Tensor] = self.call.run_checked(tensors, self.sizes, self.expected)
+        return results
+
+
+@dataclass(frozen=True, repr=False)
 class _EagerCall:
     """A torch op as a function of its tensor operands."""
 
-    def __init__(self, op: Op, args: dict[str, Any], device: torch.device) -> None:
-        self._op, self._args = op, {**args, "device": device} if "device" in args else args
+    op: Op
+    args: dict[str, Any]
+    holds_sizes: ClassVar[bool] = True
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        assert self._op.target is not None
-        return call_op(self._op.target, self._args, tensors, self._op.record.backward)
+        assert self.op.target is not None
+        return call_op(self.op.target, self.args, tensors, self.op.record.backward)
 
     def __repr__(self) -> str:
-        return self._op.kind
+        return self.op.kind

@@ -73,7 +73,7 @@ def _without_repeats(calls: list[Call]) -> list[Call]:
             if (original := _shortened(call)) is not None:
                 same[call.made[0]] = original
                 continue
-            if all(var.is_set_up for var in call.read):
+            if all(var.is_set_up for var in call.read) and not call.takes_sizes:
                 call.op = None
         elif _is_first_power(call):
             source, power = call.args[0], call.made[0]
@@ -106,7 +106,7 @@ def _is_constant(call: Call, constants: set[Var]) -> bool:
     pure = call.function == Intrinsic.FULL or (
         not isinstance(call.function, Intrinsic) and call.function.namespace == "aten"
     )
-    if not pure or not constants.issuperset(call.read):
+    if not pure or not constants.issuperset(call.read) or call.takes_sizes:
         return False
     return call.op is None or all(math.prod(var.tensor.shape) <= _LARGEST_CONSTANT for var in call.made)
 

@@ -84,7 +84,7 @@ class _Completion:
     def follow_operands(self, op: Op, axis: str) -> None:
         """Split the op as one of its operands is split, or else let a partial sum through."""
         has = [self.has(value, axis) for value in op.operands]
-        if inside := _inside_region(op, axis, has):
+        if inside := _inside_region(op, axis, has, axis in self.data_axes):
             self.chosen[op][axis] = inside
             return
         if all(isinstance(placement, Replicate) for placement in has) or (rule := self.rules.rule(op)) is None:
@@ -139,7 +139,7 @@ class _Completion:
         return moved[0], moved[1]
 
 
-def _inside_region(op: Op, axis: str, has: list[Placement]) -> Placements | None:
+def _inside_region(op: Op, axis: str, has: list[Placement], is_data_axis: bool) -> Placements | None:
     """Along a region's axis an op takes each rank's own tensors as they are, and any other operand replicated."""
     taken: list[Placement] = [p if isinstance(p, PerRank) else Replicate() for p in has]
     if op.kind in EDGES and axis in op["placements"]:
@@ -147,7 +147,7 @@ def _inside_region(op: Op, axis: str, has: list[Placement]) -> Placements | None
         return ([outside], [PerRank()]) if op.kind == "to_local" else (taken, [outside])
     if PerRank() not in has and not (op.record.transpose and axis in op.args.get("axes", ())):
         return None
-    if op.kind == "accumulate":
+    if op.kind == "accumulate" and not is_data_axis:
         raise CompileError(f"{op} takes a tensor that a per-rank region made but did not return.\n  Return it.", op)
     return taken, [PerRank()] * len(op.results)
 

@@ -71,7 +71,7 @@ def _passing_axes(op: Op, arriving: list[Terms], from_batch: bool) -> list[str]:
     On the way to a parameter they pass, to be reduced last. An activation's pass only rearrangements,
     to meet their siblings. An autograd function's backward need not be linear, so nothing passes it.
     """
-    if op.kind == "function" or (from_batch and not op.record.rearranges and op.kind != "annotate"):
+    if op.kind in ("function", "island") or (from_batch and not op.record.rearranges and op.kind != "annotate"):
         return []
     layouts = [dist for terms in arriving for dist in terms]
     enough = all if from_batch else any

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,22 +13,25 @@ import torch
 from meshpass.capture import Batch, Capture, Captured, Capturer, Task
 from meshpass.capture.captured_module import OutputForm
 from meshpass.compiler.annotate import apply_annotations, check_meshes
+from meshpass.compiler.batch_form import BatchForm
 from meshpass.compiler.complete import complete
 from meshpass.compiler.cutting import refuse_references_across_samples, uncuttable
+from meshpass.compiler.derive_rules import follow_samples_through
 from meshpass.compiler.differentiate import differentiate
 from meshpass.compiler.exact_random import make_draws_exact
 from meshpass.compiler.garbage import collector_paused
 from meshpass.compiler.grouped_heads import group_repeated_heads
 from meshpass.compiler.history import History
-from meshpass.compiler.micro_batches import ExactSplit, as_averaged, as_one_micro_batch
+from meshpass.compiler.micro_batches import ExactSplit, as_averaged, as_one_micro_batch, check_early
 from meshpass.compiler.partition import RankClass
 from meshpass.compiler.pass_runner import Passes, settle
 from meshpass.compiler.sample_flow import SampleFlow
+from meshpass.compiler.shares import compute_shares_apart, require_alike_across_shares
 from meshpass.compiler.update import append_update, expand_grad_norm
 from meshpass.errors import CaptureError, CompileError, StrategyError
 from meshpass.hooks import BATCH_AXIS, Context, Strategy, data_axes_of, records_of
 from meshpass.ir import Op, OpDist, Program, RankProgram, verify
-from meshpass.layout import DistAttr, ProcessMesh, Shard, chunk
+from meshpass.layout import DistAttr, ProcessMesh, Shape, Shard, typical
 from meshpass.ops import RuleTable
 
 _HAS_TRAINED = "core.has_trained"
@@ -35,7 +39,13 @@ _HAS_TRAINED = "core.has_trained"
 
 @dataclass(frozen=True)
 class Request:
-    """What to compile. Only the shapes and constants of `batch` count."""
+    """What to compile. Only the shapes and constants of `batch` count.
+
+    Attributes:
+        shapes: those of the batch, with a symbolic size for each dim that may be another in later steps.
+        fewest: if the batch is a rank's own share, to be computed at its own size: the samples of the smallest share.
+        averages: the shares' results are simply averaged.
+    """
 
     capturer: Capturer
     batch: Batch
@@ -47,6 +57,9 @@ class Request:
     needs_whole_update: bool = False
     decisions: Mapping[str, Any] = field(default_factory=dict)
     record_passes: bool = False
+    shapes: Sequence[Shape] | None = None
+    fewest: int | None = None
+    averages: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,9 @@ class Compiled:
     """A checked step. Only the last segment runs its `AFTER` phase, on the sums of all of them.
 
     Attributes:
+        form: the batches that it takes.
+        alone: the op for whose sake each rank's share is computed alone, if the shares differ in shape.
+        static: compiles the same step for the batch at hand, without symbolic sizes.
         mixing_op: the op for whose sake micro-batches are averaged rather than summed exactly.
         without_rule: the ops that run on full operands for want of a rule.
         captures: what the step was compiled from. The first is of the whole batch.
@@ -74,6 +90,7 @@ class Compiled:
         history: the first segment's IR after each pass, if the request was to record it.
     """
 
+    form: BatchForm
     segments: list[Segment] = field(default_factory=list)
     passes: list[str] = field(default_factory=list)
     mixing_op: Op | None = None
@@ -85,14 +102,26 @@ class Compiled:
     captures: list[Capture] = field(default_factory=list)
     history: History = field(default_factory=History)
     context: Context | None = None
+    alone: Op | None = None
+    static: Callable[[], Compiled] | None = None
 
 
 @collector_paused()
 def compile_step(request: Request) -> Compiled:
     """Capture, rewrite, partition and check one training step."""
-    whole = _capture(request, request.batch)
-    compiled = Compiled(output=whole.output, decisions=dict(request.decisions), captures=[whole.source])
+    batch, whole = request.batch, _capture(request, request.batch, request.shapes)
+    data_ranks = 1 if request.fewest else math.prod(map(request.mesh.size, data_axes_of(request.strategy)))
+    shapes, steps = request.shapes or batch.shapes, request.strategy.accumulate_steps
+    form = BatchForm(shapes, batch.per_sample, steps, data_ranks, whole.symbols, request.fewest, True, batch.size)
+    compiled = Compiled(form, output=whole.output, decisions=dict(request.decisions), captures=[whole.source])
+    if request.shapes:
+        compiled.static = partial(compile_step, replace(request, shapes=None, batch=batch.hollow()))
     compiled.warnings += whole.warnings
+    if steps > 1 and request.task == "train" and (hooked := request.capturer.subject.hooked_tensors()):
+        compiled.warnings.append(
+            f"The hook on {hooked[0]} sees the gradient of each micro-batch, as in plain gradient accumulation.\n"
+            "  For their sum, use a hook on the optimizer's step."
+        )
     if request.task == "train":
         compiled.decisions[_HAS_TRAINED] = True
     strategy = _with_requested_sections(request.strategy, whole, compiled.warnings)
@@ -101,15 +130,14 @@ def compile_step(request: Request) -> Compiled:
     history = compiled.history = History(request.record_passes)
     passes = Passes(context, history)
     compiled.passes = passes.names
-    _prepare(request, whole, passes)
+    compiled.alone = _prepare(request, whole, passes)
     build = _micro_batch_builder(request, whole, passes, compiled)
-    cuts = (chunk(request.batch.size, strategy.accumulate_steps, i) for i in range(strategy.accumulate_steps))
     # What a later segment must do as the first did: where states are stored and how sums lie.
     layouts: dict[str, DistAttr] = {}
-    for samples, run in groupby(stop - start for start, stop in cuts if stop > start):
+    for samples, count in form.runs():
         program = build(samples)
-        program.micro_batches, program.needs_whole_update = len(list(run)), request.needs_whole_update
-        _lay_out_inputs(program, request.batch)
+        program.micro_batches, program.needs_whole_update = count, request.needs_whole_update
+        _lay_out_inputs(program, request)
         history.note("micro-batches", program)
         _rewrite_forward(program, passes, layouts)
         if request.task == "train" and not compiled.segments and passes.are_all:
@@ -119,6 +147,8 @@ def compile_step(request: Request) -> Compiled:
                 op for op in program.ops if op.operands and op.results and context.rules.rule(op) is None
             ]
         _append_backward(program, passes, layouts, bool(request.trainable))
+        if request.fewest is not None:
+            require_alike_across_shares(program)
         compiled.segments.append(Segment(program, passes.partition(program), samples))
         history.is_on = False
     _check_segments_agree(compiled.segments)
@@ -149,30 +179,39 @@ def draft_step(request: Request, without: Collection[str]) -> Draft:
     mixing_op = SampleFlow(program, rules, request.batch.size, request.batch.per_sample).mixing_op()
     as_one_micro_batch(program)
     program.needs_whole_update = request.needs_whole_update
-    _lay_out_inputs(program, request.batch)
+    _lay_out_inputs(program, request)
     passes.run_pre(program, "forward")
     is_annotated = bool(captured.reads_mesh or captured.layouts or strategy.annotate)
     return Draft(program, strategy, rules, addresses, mixing_op, is_annotated)
 
 
-def _capture(request: Request, batch: Batch) -> Captured:
-    return request.capturer.capture(batch, request.task, request.trainable, records_of(request.strategy))
+def _capture(request: Request, batch: Batch, shapes: Sequence[Shape] | None = None) -> Captured:
+    records, marked = records_of(request.strategy), request.strategy.per_sample
+    return request.capturer.capture(batch, request.task, request.trainable, records, shapes, marked)
 
 
-def _prepare(request: Request, captured: Captured, passes: Passes) -> None:
-    """Apply the annotations and the capture passes."""
+def _prepare(request: Request, captured: Captured, passes: Passes) -> Op | None:
+    """Apply the annotations and the capture passes. Returns the op, if any, that keeps shares from adding up."""
     program, strategy = captured.program, passes.context.strategy
     program.use_records(records_of(strategy))
     program.data_axes = data_axes_of(strategy)
     aliases = {name: entry.aliases for name, entry in request.capturer.subject.tensors.items()}
     strict = request.task == "train" and _HAS_TRAINED not in request.decisions
     apply_annotations(captured, request.strategy.annotate, aliases, strict)
+    samples = [entry.value for entry, rows in zip(program.inputs, request.batch.per_sample, strict=True) if rows]
+    is_cut = strategy.accumulate_steps > 1 or any(program.mesh.size(axis) > 1 for axis in program.data_axes)
+    follow_samples_through(program, passes.context.rules, samples, is_cut, request.device, request.fewest is not None)
     if request.strategy.rng == "exact":
         make_draws_exact(program)
     passes.history.note("capture", program)
     passes.run_pre(program, "capture")
     program.states = {name: state for name, state in program.states.items() if state.value.users}
     check_meshes(program)
+    if request.fewest is None:
+        return None
+    return compute_shares_apart(
+        program, passes.context.rules, samples, request.batch.has_only_samples, request.averages
+    )
 
 
 def _with_requested_sections(strategy: Strategy, captured: Captured, warnings: list[str]) -> Strategy:
@@ -189,12 +228,15 @@ def _micro_batch_builder(
     request: Request, whole: Captured, passes: Passes, compiled: Compiled
 ) -> Callable[[int], Program]:
     """A function from the size of a micro-batch to its forward program."""
-    batch = request.batch
-    if min(request.strategy.accumulate_steps, batch.size) == 1:
+    batch, form = request.batch, compiled.form
+    if min(request.strategy.accumulate_steps, batch.size) > 1:
+        flow = SampleFlow(whole.program, passes.context.rules, form.samples, batch.per_sample)
+        compiled.mixing_op = flow.mixing_op()
+        form.in_any_order = compiled.mixing_op is None
+    if sum(count for _, count in form.runs()) == 1:
+        compiled.mixing_op = None
         as_one_micro_batch(whole.program)
         return lambda _samples: whole.program
-    flow = SampleFlow(whole.program, passes.context.rules, batch.size, batch.per_sample)
-    compiled.mixing_op = flow.mixing_op()
     if compiled.mixing_op is None:
         return ExactSplit(flow).build
     batch.require_only_samples(f"under accumulate_steps {compiled.mixing_op} makes it necessary to cut each")
@@ -205,24 +247,27 @@ def _micro_batch_builder(
     )
 
     def averaged(samples: int) -> Program:
+        shapes = [(samples, *s[1:]) if rows else s for s, rows in zip(form.shapes, batch.per_sample, strict=True)]
         try:
-            captured = _capture(request, batch.resized(samples))
+            captured = _capture(request, batch.resized(typical(samples)), shapes if form.is_symbolic else None)
         except CaptureError as error:
-            raise uncuttable(batch, samples, request.strategy.accumulate_steps, error) from error
+            raise uncuttable(batch, typical(samples), request.strategy.accumulate_steps, error) from error
         with passes.history.paused():
             _prepare(request, captured, passes)
         refuse_references_across_samples(whole.program, captured.program, request.strategy.accumulate_steps)
         compiled.captures.append(captured.source)
-        as_averaged(captured.program, samples, batch.size, whole.program.outputs)
+        # Ranks whose shares differ in size must still weigh a micro-batch alike.
+        weight = 1 / sum(count for _, count in form.runs()) if request.fewest else samples / form.samples
+        as_averaged(captured.program, samples, form.samples, weight, whole.program.outputs)
         return captured.program
 
     return averaged
 
 
-def _lay_out_inputs(program: Program, batch: Batch) -> None:
+def _lay_out_inputs(program: Program, request: Request) -> None:
     program.inputs = [entry for entry in program.inputs if entry.value.users]
     for entry in program.inputs:
-        split = entry.position is None or batch.per_sample[entry.position]
+        split = request.fewest is None and (entry.position is None or request.batch.per_sample[entry.position])
         entry.value.dist = DistAttr(
             program.mesh, dict.fromkeys(program.data_axes, Shard(0)) if split else {}, program.data_axes
         )
@@ -231,6 +276,7 @@ def _lay_out_inputs(program: Program, batch: Batch) -> None:
 def _rewrite_forward(program: Program, passes: Passes, layouts: dict[str, DistAttr]) -> None:
     verify(program)
     passes.run_pre(program, "forward")
+    check_early(program)
     stored = {
         state: dist
         for name, state in program.states.items()

@@ -14,6 +14,7 @@ from meshpass.ir.record import BUILTIN_RECORDS
 from meshpass.ir.signature import infer_results, kind_of, run_on
 from meshpass.layout import ProcessMesh
 from meshpass.ops import RuleTable
+from meshpass.ops.table import ROWS
 
 
 def make_draws_exact(program: Program) -> None:
@@ -23,13 +24,15 @@ def make_draws_exact(program: Program) -> None:
     """
     rules = RuleTable.of(program.records)
     for op in program.ops:
-        if not op.is_random:
+        if not op.is_random or op.target is None:  # Code that runs eagerly draws as it does in plain PyTorch.
             continue
         if rewrite := op.record.exact_draw:
             made = rewrite(Builder(program).before(op), op)
             for old, new in zip(op.results, [made] if isinstance(made, Value) else made, strict=True):
                 old.replace_uses(Builder(program).before(op).cast(new, old.tensor_dtype))
             program.erase(op)
+        elif "params" in op.args:  # A recurrent layer's dropout is inside its kernel, so that runs on the whole batch.
+            op.tags[ROWS] = op.target, None
         elif rules.rule(op) is not None:
             raise CompileError(
                 f"rng is 'exact', but {op} has no exact form.\n  Write it with torch.rand, or use 'fast'."

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
+from meshpass.capture.paths import CHECK
 from meshpass.compiler.sample_flow import SampleFlow, adds_number
 from meshpass.errors import CompileError
 from meshpass.ir import Builder, Cloner, Input, Op, Phase, Program, Value
@@ -14,6 +15,7 @@ from meshpass.layout import Partial, Placement, Replicate, Shape, Shard
 from meshpass.ops import Choice, PassPartial
 
 aten = torch.ops.aten
+JOINS_ROWS = "micro_batches.joins_rows"
 
 Form = Shard | Partial | Phase
 """A value as one micro-batch's shard, as one micro-batch's term of it, or whole in some phase."""
@@ -35,7 +37,21 @@ def as_one_micro_batch(program: Program) -> None:
         _report(op, Builder(program).before(op), op["value"])
 
 
-def as_averaged(program: Program, size: int, total: int, whole_outputs: Mapping[str, Value]) -> None:
+def check_early(program: Program) -> None:
+    """Decide the branches that follow from the batch alone first, so that a step on a wrong path ends there."""
+    varying = [entry.value for entry in program.inputs if entry.phase is Phase.MICRO]
+    varying += [state.value for state in program.states.values() if state.kind != "constant"]
+    checks = [op for op in program.find("output") if op["name"].startswith(CHECK)]
+    late = program.downstream(varying + [v for op in program.ops if op.is_random for v in op.results]) if checks else ()
+    for output in (op for op in checks if op["value"] not in late):
+        if (total := output["value"].producer).kind == "accumulate":
+            output.set_args(value=total["value"])
+            program.erase(total)
+        for op in (*program.upstream([output["value"]]), output):
+            op.phase = Phase.BEFORE
+
+
+def as_averaged(program: Program, size: int, total: int, weight: float, whole_outputs: Mapping[str, Value]) -> None:
     """Make the program of one micro-batch of `size` samples contribute its share of an average."""
     rows = _Rows(program, size, total)
     for op in program.ops:
@@ -43,10 +59,12 @@ def as_averaged(program: Program, size: int, total: int, whole_outputs: Mapping[
             op.tags["random.per_micro"] = True
     for op in program.find("output"):
         builder, value, whole = Builder(program).before(op), op["value"], whole_outputs.get(op["name"])
-        if op["name"].startswith("(kept"):
+        if op["name"].startswith(CHECK):
+            _report(op, builder, value)
+        elif op["name"].startswith("(kept") and not op["name"].startswith("(kept number"):
             _keep_if_constant(program, op, whole)
         elif whole is not None and whole.shape == value.shape:
-            _report(op, builder, builder.call(aten.mul.Tensor, value, size / total))
+            _report(op, builder, builder.call(aten.mul.Tensor, value, weight))
         elif whole is not None and whole.shape == (total, *value.shape[1:]) and value.shape[0] == size:
             _report(op, builder, rows.spread(builder, value, Shard(0), whole.shape))
         else:
@@ -100,9 +118,9 @@ class _Rows:
         """The shard in its place among zeros, so that the shards add up to the whole."""
         zeros = builder.full(self._factored(shape, shard, self._total), 0, piece.tensor_dtype)
         factored = builder.reshape(piece, self._factored(shape, shard, self._size))
-        return builder.reshape(
-            builder.call(aten.index_copy.default, zeros, shard.dim + 1, self._numbers, factored), shape
-        )
+        placed = builder.call_op(aten.index_copy.default, zeros, shard.dim + 1, self._numbers, factored)
+        placed.tags[JOINS_ROWS] = True
+        return builder.reshape(placed.result, shape)
 
 
 class ExactSplit:

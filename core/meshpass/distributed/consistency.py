@@ -88,8 +88,8 @@ def require_same(
 
 
 def check_same_call(world: Communicator, call: str, numbers: Sequence[int] = ()) -> list[list[int]]:
-    """Check that every rank is making the same Engine call, and return up to four numbers from each."""
-    table = world.gather_numbers([_CALLS.index(call), *numbers, *[0] * (4 - len(numbers))])
+    """Check that every rank is making the same Engine call, and return up to six numbers from each."""
+    table = world.gather_numbers([_CALLS.index(call), *numbers, *[0] * (6 - len(numbers))])
     calls = [_CALLS[row[0]] for row in table]
     if "the end of the data" in calls and len(set(calls)) > 1:
         early, late = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +16,7 @@ from meshpass.distributed.consistency import all_or_none, digest, require_same
 from meshpass.engine.data import Batches
 from meshpass.errors import BatchError
 from meshpass.hooks import BATCH_AXIS
-from meshpass.layout import ProcessMesh, chunk
+from meshpass.layout import ProcessMesh, Shape, chunk
 
 _GLANCED_ELEMENTS = 8192
 _PER_RANK_REMEDY = "Pass every rank the same global batch, or pass each its own share with step(batch, local=True)."
@@ -25,18 +26,40 @@ def _one_rank_a_share(mesh: ProcessMesh) -> tuple[int, ...]:
     return mesh.group(mesh.ranks[0], [BATCH_AXIS])
 
 
-def compare_batches(world: Communicator, mesh: ProcessMesh, batch: Batch, local: bool) -> tuple[Batch, bool]:
-    """Refuse batches of different forms. Returns the global batch's shapes, and whether shares lie as cut."""
-    form = digest((batch.resized(1) if local else batch).signature())
-    forms, descriptions, sizes = zip(*world.gather_objects((form, batch.describe(), batch.size)), strict=True)
-    remedy = "Shares may differ only in dim 0: pad them to one length." if local else _PER_RANK_REMEDY
+class Compared(NamedTuple):
+    """The ranks' batches side by side.
+
+    Attributes:
+        shapes: those of each share, or of the one global batch.
+        sizes: the samples of each.
+        can_be_joined: the shares differ only in dim 0, which holds the samples in every entry.
+    """
+
+    shapes: list[tuple[Shape, ...]]
+    sizes: list[int]
+    can_be_joined: bool
+
+    @property
+    def lie_as_cut(self) -> bool:
+        """Whether the shares are the chunks of the batch that they make up."""
+        count = len(self.sizes)
+        return self.sizes == [stop - start for start, stop in (chunk(sum(self.sizes), count, i) for i in range(count))]
+
+
+def compare_batches(world: Communicator, mesh: ProcessMesh, batch: Batch, local: bool) -> Compared:
+    """Refuse batches of different forms. Collective."""
+    own = (digest(batch.signature(sizes=not local)), batch.describe(), batch.shapes, batch.size, batch.has_only_samples)
+    forms, descriptions, shapes, sizes, plain = zip(*world.gather_objects(own), strict=True)
+    remedy = (
+        "Give every share the same entries, with the same dtypes and numbers of dims." if local else _PER_RANK_REMEDY
+    )
     require_same(forms, BatchError, "batches", remedy, descriptions)
     if not local:
-        return batch, True
-    shares = [sizes[rank] for rank in _one_rank_a_share(mesh)]
-    _require_same_within_shares(mesh, list(sizes))
-    even = [stop - start for start, stop in (chunk(sum(shares), len(shares), i) for i in range(len(shares)))]
-    return batch.resized(sum(shares)), shares == even
+        return Compared([batch.shapes], [batch.size], True)
+    _require_same_within_shares(mesh, list(shapes))
+    leaders = _one_rank_a_share(mesh)
+    is_alike = len({tuple(shape[1:] for shape in one) for one in shapes}) == 1 and all(plain)
+    return Compared([shapes[r] for r in leaders], [sizes[r] for r in leaders], is_alike or len(leaders) == 1)
 
 
 class Glance:
@@ -85,11 +108,11 @@ def refuse_other_glances(glances: Sequence[int], leaders: Sequence[int]) -> None
             )
 
 
-def check_contents(world: Communicator, mesh: ProcessMesh, batch: Batch, local: bool) -> None:
+def check_contents(world: Communicator, mesh: ProcessMesh, batch: Batch, local: bool, apart: bool = False) -> None:
     """Refuse per-rank data passed as a global batch, which would lose samples in silence."""
     if world.size == 1:
         return
-    everywhere = digest(*(tensor for tensor in batch.tensors if not local or not tensor.ndim))
+    everywhere = digest(*(tensor for tensor in batch.tensors if not local or not (tensor.ndim or apart)))
     contents = world.gather_objects((everywhere, digest(*batch.tensors) if local else 0))
     for rank, (same_for_all, _) in enumerate(contents):
         if same_for_all != contents[0][0]:
@@ -98,7 +121,7 @@ def check_contents(world: Communicator, mesh: ProcessMesh, batch: Batch, local: 
     _require_same_within_shares(mesh, [share for _, share in contents])
 
 
-def _require_same_within_shares(mesh: ProcessMesh, items: list[int]) -> None:
+def _require_same_within_shares(mesh: ProcessMesh, items: list[Any]) -> None:
     for rank, leader in enumerate(share_leaders(mesh)):
         if items[rank] != items[leader]:
             raise BatchError(
@@ -128,11 +151,16 @@ def require_same_data(world: Communicator, batches: Batches) -> None:
             )
 
 
-def gather_shares(world: Communicator, mesh: ProcessMesh, share: Batch) -> Batch:
-    """The global batch, for when the shares are not the shards that the program takes."""
+def gather_shares(world: Communicator, mesh: ProcessMesh, share: Batch, can_be_joined: bool = True) -> Batch:
+    """The global batch, for when the shares are not the shards that the program takes.
+
+    Of shares that cannot be joined it gives the first, repeated if it has only samples, which serves for timing.
+    """
     leaders = _one_rank_a_share(mesh)
     # Copies, since pickling a slice would send all of the tensor it was cut from.
     own = [tensor.detach().to("cpu", copy=True) for tensor in share.tensors] if world.rank in leaders else []
     gathered = world.gather_objects(own)
+    if not can_be_joined:
+        leaders = leaders[:1] * (len(leaders) if all(world.gather_objects(share.has_only_samples)) else 1)
     columns = zip(*(gathered[rank] for rank in leaders), strict=True)
     return share.with_tensors([torch.cat(column) if column[0].ndim else column[0] for column in columns])

@@ -247,10 +247,10 @@ class Engine:
         return Path(path)
 
     def _update(self, delivery: Delivery) -> int:
-        self.logs, plan = self._stepper.run(delivery.batch, "train", delivery.local)
+        self.logs, samples, _ = self._stepper.run(delivery.batch, "train", delivery.local)
         if self.lr_scheduler is not None:
             self.lr_scheduler.step()
-        return plan._samples
+        return samples
 
     def _data_seed(self, reader: checkpoint.Reader | None) -> int:
         """Each call of `fit` shuffles anew, unless it continues another."""

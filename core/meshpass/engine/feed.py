@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import product
 from typing import Any
 
 import torch
 
 from meshpass.capture import Batch
-from meshpass.compiler import Segment
+from meshpass.compiler import Compiled
+from meshpass.compiler.batch_form import StepSizes
 from meshpass.ir import Input, Phase
 from meshpass.layout import chunk
 
@@ -28,36 +30,40 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 class Feed:
-    """Which samples a rank takes. Micro-batches are cut first, then each is split over the data axes."""
+    """Which samples of one size of batch a rank takes. Micro-batches are cut first, then split over the data axes."""
 
-    def __init__(self, segments: Sequence[Segment], rank: int, device: torch.device, in_any_order: bool) -> None:
-        program = segments[0].program
-        self._segments, self._device = segments, device
-        self._sizes = [program.mesh.size(axis) for axis in program.data_axes]
-        self._position = [program.mesh.index(rank, axis) for axis in program.data_axes]
-        self._total = sum(segment.samples * segment.program.micro_batches for segment in segments)
-        self._share = self._rows(self._total, self._position)
-        positions = list(product(*map(range, self._sizes)))
-        shares = [chunk(self._total, len(positions), index) for index in range(len(positions))]
-        is_one_cut = len(positions) == 1 or segments[0].samples == self._total
-        # If the micro-batches add up exactly, any samples may make up each: a rank can use its own.
-        self.takes_shares = all(
-            self._rows(self._total, position) == (start, stop)
-            and (is_one_cut or (in_any_order and self._taken(position) == stop - start))
+    def __init__(self, compiled: Compiled, sizes: StepSizes, rank: int, device: torch.device) -> None:
+        program, self._form = compiled.segments[0].program, compiled.form
+        self._segments, self.sizes, self._device = compiled.segments, sizes, device
+        axes = () if self._form.fewest else program.data_axes
+        self._counts = [program.mesh.size(axis) for axis in axes]
+        self._position = [program.mesh.index(rank, axis) for axis in axes]
+        self._share = self._rows(sizes.samples, self._position)
+
+    @cached_property
+    def takes_shares(self) -> bool:
+        """Whether ranks that hold even shares of the batch can each use their own."""
+        total, cuts = self.sizes.samples, [size for run in self.sizes.cuts for size in run]
+        positions = list(product(*map(range, self._counts)))
+        shares = [chunk(total, len(positions), index) for index in range(len(positions))]
+        is_one_cut = len(positions) == 1 or len(cuts) == 1
+
+        def taken(position: Sequence[int]) -> int:
+            return sum(stop - start for start, stop in (self._rows(size, position) for size in cuts))
+
+        return all(
+            self._rows(total, position) == (start, stop)
+            and (is_one_cut or (self._form.in_any_order and taken(position) == stop - start))
             for position, (start, stop) in zip(positions, shares, strict=True)
         )
 
     def _rows(self, samples: int, position: Sequence[int]) -> tuple[int, int]:
         """Each data axis cuts what the one before it left."""
         first, last = 0, samples
-        for size, index in zip(self._sizes, position, strict=True):
+        for size, index in zip(self._counts, position, strict=True):
             start, stop = chunk(last - first, size, index)
             first, last = first + start, first + stop
         return first, last
-
-    def _taken(self, position: Sequence[int]) -> int:
-        cuts = [(self._rows(s.samples, position), s.program.micro_batches) for s in self._segments]
-        return sum((stop - start) * runs for (start, stop), runs in cuts)
 
     def inputs(self, batch: Batch, local: bool) -> Iterator[Inputs]:
         """For each segment, this rank's inputs, from the global batch or from this rank's share."""
@@ -71,18 +77,18 @@ class Feed:
                     tensor = torch.arange(start, stop, device=self._device)
                 else:
                     tensor = batch.tensors[entry.position].detach()
-                    if tensor.ndim and len(tensor) == (self._share[1] - first_row if local else self._total):
+                    if self._form.per_sample[entry.position]:
                         tensor = tensor[start - first_row : stop - first_row]
                 made[f"input:{entry.value.name}"] = to_device(tensor, self._device)
             return made
 
-        for segment in self._segments:
+        for segment, cuts in zip(self._segments, self.sizes.cuts, strict=True):
             whole = [entry for entry in segment.program.inputs if entry.phase is Phase.BEFORE]
             each = [entry for entry in segment.program.inputs if entry.phase is Phase.MICRO]
-            start, stop = self._rows(segment.samples, self._position)
             frames = []
-            for _ in range(segment.program.micro_batches):
+            for samples in cuts:
+                start, stop = self._rows(samples, self._position)
                 offset = 0 if local else start
                 frames.append(tensors(each, position + offset, position + offset + stop - start))
-                position += stop - start if local else segment.samples
+                position += stop - start if local else samples
             yield tensors(whole, *self._share), frames

@@ -96,8 +96,8 @@ def evaluate(stepper: Stepper, batches: Batches, metrics: Mapping[str, Any]) -> 
         metric.reset()
     with _in_eval_mode(stepper.capturer.subject), _without_syncing(metrics):
         for loaded in batches.read(0):
-            outputs, plan = stepper.run(loaded.batch, "measure" if metrics else "evaluate", loaded.local)
-            results.add({name: t for name, t in outputs.items() if not name.startswith("(")}, plan._samples)
+            outputs, samples, plan = stepper.run(loaded.batch, "measure" if metrics else "evaluate", loaded.local)
+            results.add({name: t for name, t in outputs.items() if not name.startswith("(")}, samples)
             if (form := plan.compiled.output) is not None:
                 scores = _scores(form.rebuild(outputs))
                 for metric in metrics.values():
@@ -128,8 +128,8 @@ def predict(stepper: Stepper, batches: Batches, has_labels: bool | None) -> Any:
             inputs = Batch.of(loaded.batch).unflatten()
             if _has_labels(subject, inputs) if has_labels is None else has_labels:
                 inputs = split_labels(inputs)[0]
-            outputs, plan = stepper.run(inputs, "predict", loaded.local)
-            results.add(outputs, plan._samples)
+            outputs, samples, plan = stepper.run(inputs, "predict", loaded.local)
+            results.add(outputs, samples)
             form = plan.compiled.output
     check_same_call(stepper.runtime.world, "the end of the data")
     joined = results.joined()

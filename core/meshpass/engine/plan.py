@@ -17,6 +17,7 @@ from meshpass.compiler.partition import groups_of
 from meshpass.cost import Cluster, Estimate, estimate
 from meshpass.cost.units import size
 from meshpass.distributed.consistency import digest
+from meshpass.engine.gathers import gathering_ops
 from meshpass.errors import StrategyError
 from meshpass.hooks.registry import tool
 from meshpass.ir import COLLECTIVES, COMMUNICATION, Op, Phase, Program, RankProgram
@@ -60,6 +61,11 @@ class Plan:
         """The ops that run on full operands because they have no sharding rule."""
         return self.compiled.without_rule
 
+    @property
+    def gathering(self) -> list[Op]:
+        """The ops for which each rank is sent the samples of all the others."""
+        return gathering_ops(self.global_program)
+
     def program(self, rank: int = 0) -> RankProgram:
         """The IR of a rank. Ranks that run the same ops on the same shapes share one."""
         if rank not in self.mesh:
@@ -101,10 +107,6 @@ class Plan:
         return self.compiled.segments
 
     @property
-    def _samples(self) -> int:
-        return sum(segment.samples * segment.program.micro_batches for segment in self._segments)
-
-    @property
     def _is_single(self) -> bool:
         return sum(segment.program.micro_batches for segment in self._segments) == 1
 
@@ -117,6 +119,21 @@ class Plan:
     def _digest(self) -> int:
         programs = [(one.ranks, str(one.program), one.program.schedule) for s in self._segments for one in s.classes]
         return digest(programs, *(s.initial for s in self.global_program.states.values() if s.initial is not None))
+
+    @cached_property
+    def _crossing_digest(self) -> int:
+        """What must be equal on ranks that each compiled for a share of their own: all that passes between them."""
+        program, crossing = self.global_program, []
+        for one in (one for segment in self._segments for one in segment.classes):
+            for op in one.program.find(*COLLECTIVES):
+                if set(op["axes"]) & set(program.data_axes):
+                    values = [(value.shape, value.dtype, value.dist) for value in op.results]
+                    crossing.append((one.ranks, op.kind, op.job, op.phase, op["axes"], values))
+        states = [(name, state.value.dist) for name, state in program.states.items() if state.kind != "constant"]
+        after = program.downstream([op.result for op in program.find("from_local")])
+        shared = [op for op in program.ops if op.target and op.results and op.results[0] in after]
+        numbers = [op.args.get("other") for op in shared if len(op.operands) == 1 and not op.layout.split_axes]
+        return digest(crossing, numbers, states, list(program.outputs), self.program(0).schedule)
 
     @cached_property
     def _groups(self) -> set[tuple[int, ...]]:
@@ -138,6 +155,7 @@ class Plan:
             ("passes", ", ".join(compiled.passes) or "none"),
             ("programs", f"{len(classes)} distinct; rank 0's has {len(self.program(0).ops)} ops"),
             *(("communication", line) for line in self._communication() or ["none"]),
+            *(("gathered for", f"{op.args.get('call', op.kind)} {op.origin}") for op in self.gathering[:20]),
             *(("no rule", line) for line in self._without_rule()),
             *(("note", line) for line in compiled.notes),
         ]
@@ -171,6 +189,6 @@ class Plan:
         return [f"{count} x {label}, {size(volumes[label])} a step" for label, count in counts.items()]
 
     def _without_rule(self) -> list[str]:
-        lines = Counter(f"{op['call'] if op.kind == 'function' else op.kind} {op.origin}" for op in self.without_rule)
+        lines = Counter(f"{op.args.get('call', op.kind)} {op.origin}" for op in self.without_rule)
         shown = [line if count == 1 else f"{line} ({count} times)" for line, count in lines.items()]
         return shown if len(shown) <= 20 else [*shown[:20], f"and {len(shown) - 20} more in plan.without_rule"]

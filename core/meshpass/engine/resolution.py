@@ -86,7 +86,9 @@ class InForce:
         cluster, limit = self.resolution.cluster, self.resolution.memory_limit
         if cluster is not None and limit is not None and _elements(request.batch) > self._elements:
             self._elements = _elements(request.batch)
-            if (peak := estimate(compiled, cluster, optimizer).peak_bytes) > limit:
+            if (
+                peak := estimate(compiled.static() if compiled.static else compiled, cluster, optimizer).peak_bytes
+            ) > limit:
                 compiled.warnings.append(
                     f"The batch {request.batch.describe()} is larger than the one that the strategy was chosen for, "
                     f"and needs about {peak / limit:.0%} of the memory limit.\n"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 
@@ -11,10 +13,16 @@ from meshpass.capture import Batch
 from meshpass.capture.guards import Guards
 from meshpass.codegen import Code, Executable, Runtime
 from meshpass.codegen.executor import Runner, run_directly
+from meshpass.compiler import Compiled
 from meshpass.distributed.devices import current
+from meshpass.engine.detours import Checks
 from meshpass.engine.feed import Feed, Inputs
 from meshpass.engine.plan import Plan
+from meshpass.layout import Shape
+from meshpass.layout.symbolic import at
 from meshpass.state.store import Store
+
+_REMEMBERED_SHAPES = 16
 
 
 class RunningPlan:
@@ -23,11 +31,14 @@ class RunningPlan:
     `guards` say whether it fits this rank's Python state. The first are those of the whole batch's capture.
     """
 
+    feed: Feed
+    """For the shapes that `take` accepted last."""
+
     def __init__(self, plan: Plan, runtime: Runtime, guards: Sequence[Guards] = ()) -> None:
         self.plan, self._runtime, self.guards = plan, runtime, guards
-        self.digest = plan._digest
+        self.digest, self.checks = plan._digest, Checks(plan.compiled, runtime.world.rank)
         rank = runtime.world.rank
-        self.feed = Feed(plan._segments, rank, runtime.device, plan.compiled.mixing_op is None)
+        self._feed_for = lru_cache(_REMEMBERED_SHAPES)(partial(_feed_for, plan.compiled, rank, runtime.device))
         self._programs = [segment.rank_program(rank) for segment in plan._segments]
         self._code = [plan._code_of(program) for program in self._programs]
         for program, code in zip(self._programs, self._code, strict=True):
@@ -41,6 +52,12 @@ class RunningPlan:
         self._stamps: list[tuple[int, int]] = []
         self._copied: list[bool] = []
 
+    def take(self, shapes: tuple[Shape, ...], fewest: int | None = None) -> bool:
+        """Get ready for a batch of these shapes, if the plan holds for it. `fewest` is as in `BatchForm`."""
+        if (feed := self._feed_for(shapes, fewest)) is not None:
+            self.feed = feed
+        return feed is not None
+
     def run(self, batch: Batch, local: bool, store: Store) -> dict[str, torch.Tensor]:
         """One step. Returns the program's outputs."""
         runtime = self._runtime
@@ -53,7 +70,7 @@ class RunningPlan:
         if self._generation != store.generation or any(moved):
             self._set_up(store)
             self._copied = [t.device != runtime.device or not t.is_contiguous() for t in self._constants]
-        self._stamps = stamps
+        self._stamps, runtime.checks = stamps, self.checks if self.checks.names else None
         try:
             with current(runtime.device):
                 self._runner(self._run_segments, self.feed.inputs(batch, local))
@@ -63,9 +80,19 @@ class RunningPlan:
 
     def _run_segments(self, inputs: Iterable[Inputs]) -> None:
         self._runtime.first_micro = 0
-        for executable, (shared, frames) in zip(self._executables, inputs, strict=True):
-            executable.run(shared, frames, ends_step=executable is self._executables[-1])
+        for number, (executable, (shared, frames)) in enumerate(zip(self._executables, inputs, strict=True)):
+            if self._code[number].sizes:
+                self._add_sizes(number, shared, frames)
+            if not executable.run(shared, frames, ends_step=executable is self._executables[-1]):
+                return
             self._runtime.first_micro += len(frames)
+
+    def _add_sizes(self, segment: int, shared: dict[str, Any], frames: list[dict[str, Any]]) -> None:
+        sizes = self.feed.sizes
+        cuts = sizes.cuts[segment]
+        tables = {samples: at(self._code[segment].sizes, sizes.values[samples]) for samples in set(cuts)}
+        for inputs, samples in zip((shared, *frames), (cuts[0], *cuts), strict=True):
+            inputs["sizes"] = tables[samples]
 
     def compile_graphs(self) -> None:
         """Run the code back end now, not in the first step. Ranks start at different graphs, to fill a cache faster."""
@@ -96,3 +123,10 @@ class RunningPlan:
             runtime.states = store.tensors | constants
             self._executables.append(Executable(code, program, runtime))
         runtime.states, self._generation = {}, store.generation
+
+
+def _feed_for(
+    compiled: Compiled, rank: int, device: torch.device, shapes: tuple[Shape, ...], fewest: int | None
+) -> Feed | None:
+    sizes = compiled.form.sizes_for(shapes, rank, fewest)
+    return sizes and Feed(compiled, sizes, rank, device)

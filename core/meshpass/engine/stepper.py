@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import gc
 import warnings
-from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from meshpass._torch import steps_unobserved
 from meshpass.capture import Batch, Capturer, Task
+from meshpass.capture.paths import CHECK
 from meshpass.codegen import Graphs, Runtime, runtime_for
 from meshpass.compiler import Compiled, Request, compile_step
 from meshpass.cost import Cluster
-from meshpass.distributed.consistency import all_or_none, all_or_none_slowly, check_same_call, digest, require_same
+from meshpass.distributed.consistency import all_or_none, check_same_call, digest, require_same
 from meshpass.engine.batches import (
+    Compared,
     Glance,
     check_contents,
     compare_batches,
@@ -26,7 +28,10 @@ from meshpass.engine.batches import (
     refuse_other_glances,
     share_leaders,
 )
+from meshpass.engine.gathers import warnings_of
 from meshpass.engine.plan import Plan
+from meshpass.engine.plan_cache import PlanCache, Wanted
+from meshpass.engine.plan_maker import PlanMaker
 from meshpass.engine.planning import Workbench
 from meshpass.engine.resolution import InForce, resolve_together
 from meshpass.engine.running import RunningPlan
@@ -48,6 +53,17 @@ _RECENT_STEPS, _TOO_MANY_COMPILATIONS = 32, 16
 _INSTALL_CUDA = "\n  Install meshpass-cuda, with `pip install ./plugins/cuda` in the checkout."
 
 
+class _Summary(NamedTuple):
+    """What each rank tells the others before a step. Ranks that compute their shares apart may differ in `program`."""
+
+    program: int = 0
+    common: int = 0
+    flags: int = 0
+    settings: int = 0
+    glance: int = 0
+    samples: int = 0
+
+
 class Stepper:
     """Keeps the most recently used plans. A step that can reuse one costs one tiny exchange between the hosts."""
 
@@ -59,7 +75,6 @@ class Stepper:
         self._torch_optimizer = self._optimizer.optimizer if self._optimizer else None
         update = self._optimizer.update if self._optimizer else lambda *_: None
         self.runtime = runtime_for(in_force.strategy, self._world, seed, update)
-        self.plans: OrderedDict[RunningPlan, Hashable] = OrderedDict()
         self._is_trial, self._revision = is_trial, view.revision
         self._glance, self._left_out = Glance(), LeftOut()
         self._generation, self._is_hooked = store.generation, False
@@ -67,7 +82,12 @@ class Stepper:
         self._adopted: RunningPlan | None = None
         self._decisions: dict[str, Any] = {}
         self._warned: set[str] = set()
-        self._runs = 0
+        self._runs = self._samples = 0
+        self._maker = PlanMaker(self.runtime, self._compile)
+        self.plans = PlanCache(self._world, capturer, self._maker)
+        self._fewest: dict[Task, int] = {}
+        """For the tasks whose shares are computed apart, the samples of the smallest share in the last step."""
+        self._averaged: set[Task] = set()
         self._compiled_at: deque[int] = deque(maxlen=_TOO_MANY_COMPILATIONS)
 
     def plan(self, batch: Any, cluster: Cluster | None, record_passes: bool) -> Plan:
@@ -78,7 +98,7 @@ class Stepper:
             resolution = Workbench(self._open_request(parsed, "train"), self._torch_optimizer, cluster).resolve()
             strategy, cluster = resolution.strategy, cluster or resolution.cluster
             mesh, decisions = strategy.process_mesh(len(self.in_force.first_mesh.ranks)), {}
-        if cluster is None and not record_passes and (cached := self._cached(parsed, "train")):
+        if cluster is None and not record_passes and (cached := self._cached(parsed, "train", None, is_static=True)):
             return cached.plan
         request = replace(self._request(parsed, "train", strategy, mesh, decisions), record_passes=record_passes)
         if cluster is not None:
@@ -94,12 +114,13 @@ class Stepper:
         world, shares = self._world, self.in_force.shares
         parsed = all_or_none(world, lambda: self._checked(batch, task, local))
         self._take_edits()
-        whole, _ = compare_batches(world, shares, parsed, local)
-        check_contents(world, shares, parsed, local)
+        compared = compare_batches(world, shares, parsed, local)
+        check_contents(world, shares, parsed, local, not compared.can_be_joined)
+        whole = parsed.resized(sum(compared.sizes)) if local and parsed.has_only_samples else parsed
         request = all_or_none(world, lambda: self._open_request(whole, task))
 
         def timer(strategy: Strategy, steps: int) -> float:
-            given = (gather_shares(world, shares, parsed) if local else parsed).unflatten()
+            given = (gather_shares(world, shares, parsed, compared.can_be_joined) if local else parsed).unflatten()
             seconds = self._time_on_copies(strategy, given, task, steps)
             gc.collect()  # The next trial, or the job itself, needs the memory.
             return seconds
@@ -116,24 +137,36 @@ class Stepper:
     def ready(self, batch: Any, task: Task, local: bool) -> tuple[Batch, bool, RunningPlan]:
         """The batch, whether it is still a share, and its plan, with the store arranged for that. Collective."""
         parsed = running = None
-        world, summary = self._world, [0, 0, 0, 0]
+        world, own, shares = self._world, _Summary(), self.in_force.shares
+        fewest = self._fewest.get(task) if local else None
         with suppress(Exception):  # It is raised again below, where every rank hears of it.
             parsed = self._checked(batch, task, local)
-            summary[3] = self._glance.of(parsed.tensors) if world.size > 1 else 0
-            summary[1] = _HOOKED * (self._torch_optimizer is not None and not steps_unobserved(self._torch_optimizer))
-            whole = parsed.resized(parsed.size * self.in_force.shares.size(BATCH_AXIS)) if local else parsed
-            running = self._cached(whole, task)
-            summary[1] |= _EDITED * bool(self._view.edited())
-            summary[0], summary[2] = running.digest if running else 0, self._settings(parsed, local, running)
-        table = check_same_call(world, f"{task}{' (local=True)' * local}", summary)
-        glances = [row[3] for row in table]
-        leaders = share_leaders(self.in_force.shares) if local and parsed is not None else [0] * world.size
-        is_same_data = glances == [glances[leader] for leader in leaders]
-        is_settled = all(row[0] == summary[0] != 0 and not row[1] & _EDITED and row[2] == summary[2] for row in table)
-        if parsed is None or running is None or not is_settled or not is_same_data:
+            is_hooked = self._torch_optimizer is not None and not steps_unobserved(self._torch_optimizer)
+            flags = _HOOKED * is_hooked | _EDITED * bool(self._view.edited())
+            own = _Summary(0, 0, flags, 0, self._glance.of(parsed.tensors) if world.size > 1 else 0, parsed.size)
+            joins = local and fewest is None and shares.size(BATCH_AXIS) > 1
+            whole = parsed.resized(parsed.size * shares.size(BATCH_AXIS)) if joins else parsed
+            if (parsed.has_only_samples or not joins) and (running := self._cached(whole, task, fewest)):
+                common = running.digest if fewest is None else running.plan._crossing_digest
+                settings = self._settings(parsed, local, fewest is not None, running)
+                own = _Summary(running.digest, common, flags, settings, *own[4:])
+        table = list(map(_Summary._make, check_same_call(world, f"{task}{' (local=True)' * local}", own)))
+        leaders = share_leaders(shares) if local and parsed is not None else [0] * world.size
+        is_settled = all(
+            (row.common, row.settings) == (own.common, own.settings)
+            and row.program == table[leader].program != 0
+            and row.glance == table[leader].glance
+            and not row.flags & _EDITED
+            for row, leader in zip(table, leaders, strict=True)
+        )
+        self._samples = sum(table[leader].samples for leader in set(leaders))
+        if fewest is not None and fewest != min(self.in_force.strategy.accumulate_steps, *(r.samples for r in table)):
+            is_settled = False
+        if parsed is None or running is None or not is_settled:
             parsed, local, running = self._prepare(batch, task, local)
-            refuse_other_glances(glances, leaders)
-        if local and not (running.feed.takes_shares and self.in_force.takes_shares):
+            refuse_other_glances([row.glance for row in table], leaders)
+        is_apart = running.plan.compiled.form.fewest is not None
+        if local and not is_apart and not (running.feed.takes_shares and self.in_force.takes_shares):
             parsed, local = gather_shares(world, self.in_force.shares, parsed), False
         if running is not self._adopted:
             self._adopt(running)
@@ -145,42 +178,59 @@ class Stepper:
             guards.feed()
         if self._optimizer is not None and task == "train":
             self._store.optimizer.take_edits()
-            self._is_hooked = any(row[1] & _HOOKED for row in table)
+            self._is_hooked = any(row.flags & _HOOKED for row in table)
             self._optimizer.around = self._step_with_hooks if self._is_hooked and self._store.updates_pieces else None
         return parsed, local, running
 
-    def _settings(self, batch: Batch, local: bool, running: RunningPlan | None) -> int:
+    def _settings(self, batch: Batch, local: bool, is_apart: bool, running: RunningPlan) -> int:
         """A digest of what the ranks must agree on, beside the program and the samples."""
-        numbers = [guards.numbers() for guards in running.guards] if running else []
+        if is_apart:
+            return digest(self._optimizer_settings(), _outside_the_batch(running.guards[0].numbers()))
         scalars = [tensor for tensor in batch.tensors if not tensor.ndim and tensor.is_cpu] if local else []
-        return digest(self._optimizer_settings(), numbers, *scalars)
+        return digest(
+            self._optimizer_settings(), [guards.numbers() for guards in running.guards], batch.shapes, *scalars
+        )
 
     def _step_with_hooks(self, gradients: Gradients, *calls: Callable[[], Any]) -> None:
         self._hooked = HookedStep(self._store, gradients)
         self._hooked.run(*calls)
 
-    def run(self, batch: Any, task: Task, local: bool) -> tuple[dict[str, torch.Tensor], Plan]:
-        """The outputs of one run on a batch, and the plan that gave them. Collective."""
-        parsed, local, running = self.ready(batch, task, local)
-        self._runs += 1
-        updates, self._hooked = self.runtime.steps, None
-        try:
-            # Evaluation draws from keys of its own, so that it changes nothing in training.
-            self.runtime.steps = updates if task == "train" else -self._runs
-            outputs = running.run(parsed, local, self._store)
-            updates += task == "train"
-        finally:
-            self.runtime.steps = updates
+    def run(self, batch: Any, task: Task, local: bool) -> tuple[dict[str, torch.Tensor], int, Plan]:
+        """The outputs of one run on a batch, its number of samples, and the plan that gave them. Collective."""
+        turned: set[object] = set()
+        while True:
+            parsed, is_share, running = self.ready(batch, task, local)
+            if not running.checks.names:
+                outputs = self._run_once(running, parsed, task, is_share)
+                break
+            outputs = {}
+            with running.checks.attempt(self._world, self._store.tensors, outputs):
+                outputs |= self._run_once(running, parsed, task, is_share)
             self._view.note_unedited()
+            if not running.checks.learn(self._world, outputs, self.capturer.paths, turned):
+                outputs = {name: tensor for name, tensor in outputs.items() if not name.startswith(CHECK)}
+                break
+        self._runs += 1
+        self.runtime.steps += task == "train"
         if not self._is_trial:
             running.guards[0].write(outputs, self._world.device)
         if task == "train" and self._optimizer is not None and self._optimizer.around is not None:
             all_or_none(self._world, self._finish_hooks)
         if task == "train" and self._is_hooked and self._world.size > 1:
             require_same_replicas(self._store)
-        if running.guards[0].assumptions.writes.changes:
+        if (writes := running.guards[0].assumptions.writes).changes or writes.output:
             outputs = {name: tensor for name, tensor in outputs.items() if not name.startswith("(kept")}
-        return outputs, running.plan
+        return outputs, self._samples, running.plan
+
+    def _run_once(self, running: RunningPlan, batch: Batch, task: Task, local: bool) -> dict[str, torch.Tensor]:
+        updates, self._hooked = self.runtime.steps, None
+        try:
+            # Evaluation draws from keys of its own, so that it changes nothing in training.
+            self.runtime.steps = updates if task == "train" else -self._runs - 1
+            return running.run(batch, local, self._store)
+        finally:
+            self.runtime.steps = updates
+            self._view.note_unedited()
 
     def _finish_hooks(self) -> None:
         hooked, self._hooked = self._hooked, None
@@ -213,10 +263,7 @@ class Stepper:
                 "The Engine was called under torch.autocast or inference mode, which do not reach a compiled step.\n"
                 "  Call it outside; for mixed precision, use the amp plugin."
             )
-        parsed = Batch.of(batch, self.capturer.subject.keywords)
-        if local:
-            parsed.require_only_samples("local=True joins the ranks' shares along that dim")
-        return parsed
+        return Batch.of(batch, self.capturer.subject.keywords)
 
     def _optimizer_settings(self) -> list[list[tuple[str, Any]]]:
         return self._optimizer.settings() if self._optimizer else []
@@ -225,15 +272,12 @@ class Stepper:
         """The parameters that a task computes gradients for."""
         return self._optimizer.trainable() if self._optimizer and task == "train" else ()
 
-    def _key(self, batch: Batch, task: Task) -> Hashable:
-        return batch.signature(), task, self.trainable(task)
+    def _wanted(self, batch: Batch, task: Task, fewest: int | None) -> Wanted:
+        return Wanted(batch, task, self.trainable(task), fewest, fewest is not None and task in self._averaged)
 
-    def _cached(self, batch: Batch, task: Task) -> RunningPlan | None:
-        """The plan for a global batch of these shapes and constants, and for the Python state as it is."""
-        key = self._key(batch, task)
-        self.capturer.see(batch)
-        fitting = (running for running, known in reversed(self.plans.items()) if known == key)
-        return next((running for running in fitting if all(guards.hold() for guards in running.guards)), None)
+    def _cached(self, batch: Batch, task: Task, fewest: int | None, is_static: bool = False) -> RunningPlan | None:
+        fitting = self.plans.fitting(self._wanted(batch, task, fewest))
+        return next((one for one in fitting if not (is_static and one.plan.compiled.form.is_symbolic)), None)
 
     def _prepare(self, batch: Any, task: Task, local: bool) -> tuple[Batch, bool, RunningPlan]:
         """The slow way into a step, for when anything is new or wrong on any rank."""
@@ -244,22 +288,38 @@ class Stepper:
         settings = world.gather_objects([pair for group in self._optimizer_settings() for pair in group])
         remedy = "Step every rank's scheduler, and change a setting on every rank."
         require_same(settings, RankError, "learning rates or other settings of the optimizer", remedy)
-        whole, in_place = compare_batches(world, shares, parsed, local)
-        check_contents(world, shares, parsed, local)
+        compared = compare_batches(world, shares, parsed, local)
+        fewest = self._fewest_if_apart(compared, task) if local else None
+        check_contents(world, shares, parsed, local, fewest is not None)
         first, *others = map(dict, world.gather_objects(parsed.comparable(parsed.constants)))
         self.capturer.expect_unread(key for key in first if any(other.get(key) != first[key] for other in others))
-        running = all_or_none(world, lambda: self._cached(whole, task))
-        if not all(world.gather_objects(running is not None)) or running is None:
-            self.plans.pop(running, None)  # type: ignore[arg-type]
-            running = all_or_none(world, lambda: self._running_plan(whole, task))
-            if running.plan._graphs is not None:
-                all_or_none_slowly(world, running.compile_graphs)
-            self.plans[running] = self._key(whole, task)
+        whole = parsed.resized(sum(compared.sizes)) if local and fewest is None else parsed
+        running, is_new = self.plans.agreed(
+            self._wanted(whole, task, fewest),
+            [whole.shapes] if fewest is None else compared.shapes,
+            [0] * world.size if fewest is None else share_leaders(shares),
+            lambda: self._request(whole, task, self.in_force.strategy, self.in_force.mesh, self._decisions),
+            chosen_backend(self.in_force.strategy) is not None,
+        )
+        digests = world.gather_objects(running.digest if fewest is None else running.plan._crossing_digest)
+        if len(set(digests)) > 1 and fewest is not None and task not in self._averaged:
+            self._averaged.add(task)  # Their totals do not pair up, as when there is one for each time step.
+            return self._prepare(batch, task, local)
+        if is_new:
+            self._warn_of(running.plan)
             self._note_compilation(whole)
-        self._require_same_inputs(parsed, running)
-        if len(set(world.gather_objects(running.digest))) > 1:
+        self._require_same_inputs(parsed, running, fewest is not None)
+        if local:
+            self._fewest.pop(task, None)
+        # Shares that happen to be alike then need no program of their own.
+        if fewest is not None and (
+            all(world.gather_objects(running.plan.compiled.alone is None)) or not parsed.has_only_samples
+        ):
+            self._fewest[task] = fewest
+        if len(set(digests)) > 1:
             del self.plans[running]
             remedy = "Keep the model's code, mode and constants the same on every rank."
+            remedy += " If the model does something else for some shapes, pad the shares alike." * (fewest is not None)
             listing = str(running.plan.global_program).splitlines()
             require_same(world.gather_objects(listing), RankError, "programs", remedy)
             raise RankError(f"The ranks' programs use different constants, or differ after a post pass.\n  {remedy}")
@@ -271,9 +331,21 @@ class Stepper:
         while len(self.plans) > CACHED_PLANS:
             self.plans.pop(next(old for old in self.plans if old is not running))
             age_shape_caches()
-        if local and not in_place:
+        if local and fewest is None and not compared.lie_as_cut:
             return gather_shares(world, shares, parsed), False, running
         return parsed, local, running
+
+    def _fewest_if_apart(self, compared: Compared, task: Task) -> int | None:
+        """None if the shares are to be joined. Otherwise as many micro-batches as all of them can be cut into."""
+        if compared.can_be_joined and (task not in self._fewest or 0 in compared.sizes):
+            return None
+        if 0 in compared.sizes or not self.in_force.takes_shares:
+            cause = "one has no samples" if 0 in compared.sizes else "the planner's mesh has other data ranks"
+            raise BatchError(
+                f"The ranks' shares differ in shape ({compared.shapes}), and {cause}.\n"
+                "  Pad them alike, or pass every rank the global batch."
+            )
+        return min([int(self.in_force.strategy.accumulate_steps), *compared.sizes])
 
     def _take_edits(self) -> None:
         self._view.take_edits()
@@ -282,27 +354,19 @@ class Stepper:
             self.plans.clear()
             self.capturer.forget()
 
-    def _running_plan(self, batch: Batch, task: Task) -> RunningPlan:
-        shared = (digest(batch.signature()), task, self.trainable(task), repr(self.in_force.strategy))
-        plan = self._world.once(shared, lambda: self._compile(batch, task))
-        captures = [self.capturer.share(theirs) for theirs in plan.compiled.captures]
-        if None in captures:
-            plan = self._compile(batch, task)
-            captures = list(plan.compiled.captures)
-        return RunningPlan(self._warn_of(plan), self.runtime, [one.guards for one in captures if one])
-
-    def _require_same_inputs(self, batch: Batch, running: RunningPlan) -> None:
+    def _require_same_inputs(self, batch: Batch, running: RunningPlan, is_apart: bool) -> None:
         guards = running.guards[0]
-        read = [key for key in batch.constants if f"batch[{key!r}]" not in guards.assumptions.unread]
+        read = [key for key in batch.constants if f"batch[{key!r}]" not in guards.assumptions.unread and not is_apart]
         shown = [f"{key} = {batch.constants[key]!r:.60}" for key in read]
-        own = [f"{path} = {number!r}" for path, number in guards.numbers().items()]
-        entries, texts, numbers = zip(
+        numbers = _outside_the_batch(guards.numbers()) if is_apart else guards.numbers()
+        own = [f"{path} = {number!r}" for path, number in numbers.items()]
+        entries, texts, everyone = zip(
             *self._world.gather_objects((digest(batch.comparable(read)), shown, own)), strict=True
         )
         require_same(
             entries, BatchError, "batches", "The model reads that entry, so make it equal, or a tensor.", texts
         )
-        require_same(numbers, RankError, "Python values", "The step reads that value, so change it on every rank.")
+        require_same(everyone, RankError, "Python values", "The step reads that value, so change it on every rank.")
 
     def _request(
         self, batch: Batch, task: Task, strategy: Strategy, mesh: ProcessMesh, decisions: dict[str, Any]
@@ -316,8 +380,7 @@ class Stepper:
     def _open_request(self, batch: Batch, task: Task) -> Request:
         return self._request(batch, task, self.in_force.wanted, self.in_force.first_mesh, {})
 
-    def _compile(self, batch: Batch, task: Task) -> Plan:
-        request = self._request(batch, task, self.in_force.strategy, self.in_force.mesh, self._decisions)
+    def _compile(self, request: Request) -> Plan:
         return self._plan_of(self.in_force.compile(request, self._torch_optimizer))
 
     def _plan_of(self, compiled: Compiled, cluster: Cluster | None = None) -> Plan:
@@ -333,6 +396,8 @@ class Stepper:
         self._compiled_at.append(self._runs)
         if len(self._compiled_at) == _TOO_MANY_COMPILATIONS and self._runs - self._compiled_at[0] < _RECENT_STEPS:
             cause, remedy = batch.describe(), "Pad batches to a few lengths (pad_to_multiple_of=64, say)."
+            if self._maker.why_static:
+                remedy = f"Sizes are static because {self._maker.why_static}. {remedy}"
             if self.capturer.changed:
                 cause = f"a new value of {', '.join(self.capturer.changed[:3])}"
                 remedy = (
@@ -345,8 +410,8 @@ class Stepper:
             )
 
     def _warn_of(self, plan: Plan) -> Plan:
-        for text in plan.compiled.warnings:
-            self._warn(text, text)
+        for topic, text in warnings_of(plan.compiled).items():
+            self._warn(text, topic)
         return plan
 
     def _warn(self, text: str, topic: str) -> None:
@@ -365,3 +430,7 @@ class Stepper:
             unheld = [name for name in unheld if name and not self._store.optimizer.trains(name)]
             left_out = {name: t for name in unheld if name and (t := tensors[name].tensor).requires_grad}
             self._left_out.note(left_out | running.guards[0].assumptions.outside_parameters)
+
+
+def _outside_the_batch(numbers: dict[str, Any]) -> dict[str, Any]:
+    return {path: number for path, number in numbers.items() if not path.startswith("batch")}

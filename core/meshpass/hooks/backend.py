@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import torch
 
@@ -19,7 +20,12 @@ class CodeBackend(ABC):
 
     A graph has static shapes and strides and no autograd. It draws no random numbers, does not communicate, and
     writes only to tensors that it made. Equal graphs, such as those of repeated blocks, are compiled once.
+
+    With `symbolic_sizes`, a graph's last inputs may be ints, from which its sizes follow. Its examples are then fake
+    tensors and `SymInt`s, and what the back end assumes about those limits the batches that the program takes.
     """
+
+    symbolic_sizes: ClassVar[bool] = False
 
     def takes(self, kernel: OpOverload) -> bool:
         """Whether graphs may hold this kernel. One that is refused runs on its own, between two graphs."""

@@ -45,6 +45,8 @@ class Pass:
     """What all passes declare.
 
     `before` and `after` name `POINTS`, or other passes, which may be absent. `requires` names passes that may not be.
+    With `symbolic_sizes`, the pass accepts a `SymbolicSize` wherever a shape has an int. While a pass without it is
+    on, each shape of batch gets a program of its own.
     """
 
     name: ClassVar[str]
@@ -52,6 +54,7 @@ class Pass:
     after: ClassVar[tuple[str, ...]] = ()
     requires: ClassVar[tuple[str, ...]] = ()
     conflicts: ClassVar[tuple[str, ...]] = ()
+    symbolic_sizes: ClassVar[bool] = False
 
 
 class PrePass(Pass, ABC):

@@ -107,9 +107,10 @@ class RankBuilder(Builder):
 
 
 class ReshardFunction(ABC):
-    """One way to move a value between layouts. The cheapest suitable function wins."""
+    """One way to move a value between layouts. The cheapest suitable one wins. `symbolic_sizes` is as for a pass."""
 
     name: ClassVar[str]
+    symbolic_sizes: ClassVar[bool] = False
 
     @abstractmethod
     def is_suitable(self, src: DistAttr, dst: DistAttr) -> bool:

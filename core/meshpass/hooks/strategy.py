@@ -42,6 +42,8 @@ class CoreOptions(Options):
     """Names of installed plugins to block."""
     annotate: dict[str, list[str | None] | dict[str, str]] = Field(default_factory=dict)
     """Globs over parameter names or op addresses, each with a layout."""
+    per_sample: list[str] = Field(default_factory=list)
+    """Globs over module names. Each such module runs eagerly on a rank's own samples; see `auto.per_sample`."""
 
     @field_validator("mesh")
     @classmethod

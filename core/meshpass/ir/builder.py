@@ -99,15 +99,26 @@ class Builder:
         """`value` in another dtype, and in the same layout if it has one."""
         if value.dtype == dtype:
             return value
-        return self.call(torch.ops.aten._to_copy.default, value, dtype=dtype, dist=value.dist)
+        return self._shaped(value.shape, dtype, value.dist, torch.ops.aten._to_copy.default, value)
+
+    def _shaped(self, shape: Shape, dtype: torch.dtype, dist: DistAttr | None, target: OpOverload, *args: Any) -> Value:
+        named = name_arguments(target, args, {"dtype": dtype})
+        return self.create(kind_of(target), [(shape, dtype, dist)], dist.mesh if dist else None, target, **named).result
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         """`value` in another shape."""
-        return value if value.shape == tuple(shape) else self.call(torch.ops.aten.reshape.default, value, shape)
+        target = torch.ops.aten.reshape.default
+        if value.shape == tuple(shape):
+            return value
+        if -1 in shape:
+            return self.call(target, value, shape)
+        return self.create(
+            "aten.reshape", [(tuple(shape), value.dtype, None)], None, target, self=value, shape=[*shape]
+        ).result
 
     def full(self, shape: Shape, fill: float, dtype: torch.dtype, dist: DistAttr | None = None) -> Value:
         """A constant."""
-        return self.call(torch.ops.aten.full.default, shape, fill, dtype=dtype, dist=dist)
+        return self._shaped(shape, dtype, dist, torch.ops.aten.full.default, shape, fill)
 
     def reshard(self, value: Value, dist: DistAttr) -> Value:
         """`value` in another layout. Partitioning turns this into communication."""

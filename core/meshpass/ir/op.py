@@ -14,7 +14,7 @@ import torch
 from meshpass._torch import OpOverload
 from meshpass.errors import CompileError
 from meshpass.ir.record import BUILTIN_RECORDS, OpRecord
-from meshpass.layout import DistAttr, ProcessMesh, Shape, local_shape
+from meshpass.layout import DistAttr, ProcessMesh, Shape, local_shape, typical
 
 
 class Role(IntEnum):
@@ -79,8 +79,8 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        """The global size in bytes."""
-        return self.numel * self.dtype.itemsize if self.dtype else 0
+        """The global size in bytes. It is for costs, and so typical and never symbolic."""
+        return math.prod(typical(self.shape)) * self.dtype.itemsize if self.dtype else 0
 
     @property
     def is_differentiable(self) -> bool:
@@ -191,7 +191,7 @@ class Op:
     @property
     def is_random(self) -> bool:
         """Whether the op may draw random numbers. The tag `random.key` then says which."""
-        return self.record.is_random and self._args.get("dropout_p") != 0
+        return self.record.is_random and self._args.get("dropout_p", self._args.get("dropout")) != 0
 
     @property
     def record(self) -> OpRecord:
@@ -201,8 +201,9 @@ class Op:
     @property
     def flops(self) -> float:
         """Its matrix arithmetic, over all ranks."""
-        count = self.record.flops
-        return count([v.shape for v in self.operands], [v.shape for v in self.results], self._args) if count else 0.0
+        if (count := self.record.flops) is None:
+            return 0.0
+        return count(*typical(([v.shape for v in self.operands], [v.shape for v in self.results], self._args)))
 
     @property
     def site(self) -> str:
@@ -246,6 +247,8 @@ class Op:
 
     def __repr__(self) -> str:
         """The op as an error message names it."""
+        if "call" in self._args:
+            return f"{self['call']} {self.origin}".strip()
         call = self.origin.call
         source = f" (from {call})" if call and call != self.kind.rpartition(".")[2] else ""
         return f"{self.kind}{source} {self.origin}".strip()

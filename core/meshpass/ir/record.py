@@ -32,6 +32,7 @@ class OpRecord:
             (`follow`). Without, it keeps the dtypes that it was captured with.
         backward: its gradient, in plain torch. Without, it is torch's autograd formula.
         decompose: given a builder and the op, returns the values that replace its results, or None to keep it.
+        keep_samples: as `decompose`, but only where the op's own rule would gather the samples.
         has_effect: it must run exactly once, whether or not a result is used, as an op that mutates must.
         is_view: its results share their memory with its first operand.
         is_random: it may draw random numbers.
@@ -71,6 +72,7 @@ class OpRecord:
     shape_argument: str | None = None
     transpose: Callable[[Any], tuple[str, dict[str, Any]]] | None = None
     spans_meshes: bool = False
+    keep_samples: Callable[[Any, Any], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "low", "full", "follow"):

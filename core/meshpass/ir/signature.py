@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from meshpass._torch import FakeTensorMode, OpOverload, schema, tree_leaves
+from meshpass._torch import FakeTensorMode, OpOverload, quiet_fakes, schema, tree_leaves
 from meshpass.errors import CompileError
 from meshpass.ir.op import Op, Value, map_values
 from meshpass.ir.shape_cache import ShapeCache
-from meshpass.layout import Shape
+from meshpass.ir.torch_sizes import TorchSizes
+from meshpass.layout import Shape, typical
+from meshpass.layout.symbolic import sizes_in
 
 _results = ShapeCache[list[tuple[Shape, torch.dtype]]]()
 
@@ -94,14 +96,33 @@ def freeze(argument: Any) -> Hashable:
 def infer_results(target: OpOverload, named: Mapping[str, Any]) -> list[tuple[Shape, torch.dtype]]:
     """The shape and dtype of each tensor that the op returns."""
     key = (target, freeze(named), torch.get_default_dtype())
-    return _results.get(key, lambda: _run_on_fakes(target, named))
+    return _results.get(key, lambda: _run_on_fakes(target, named, key))
 
 
-def _run_on_fakes(target: OpOverload, named: Mapping[str, Any]) -> list[tuple[Shape, torch.dtype]]:
-    with FakeTensorMode():
-        filled = {n: map_values(a, lambda v: torch.empty(v.shape, dtype=v.dtype)) for n, a in named.items()}
+def typical_results(target: OpOverload, named: Mapping[str, Any]) -> list[tuple[Shape, torch.dtype]]:
+    """The same for the batch at hand, which is far quicker to find than a formula."""
+    key = (target, freeze(named), torch.get_default_dtype(), "typical")
+    return _results.get(key, lambda: infer_results(target, typical_arguments(named)))
+
+
+def typical_arguments(named: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, and the shapes of the values among them, without symbols."""
+    return {n: map_values(typical(a), lambda v: Value(v.name, typical(v.shape), v.dtype)) for n, a in named.items()}
+
+
+def _run_on_fakes(target: OpOverload, named: Mapping[str, Any], key: Hashable) -> list[tuple[Shape, torch.dtype]]:
+    sizes = next((TorchSizes(size.symbols) for size in sizes_in(key)), None)
+    to_torch = sizes.to_torch if sizes else lambda item: item
+    with sizes.mode if sizes else FakeTensorMode(), quiet_fakes():
+        filled = {
+            name: map_values(to_torch(arg), lambda v: torch.empty(to_torch(v.shape), dtype=v.dtype))
+            for name, arg in named.items()
+        }
         if "device" in filled:
             filled["device"] = torch.device("cpu")
         args, kwargs = call_arguments(target, filled)
-        returned = tree_leaves(target(*args, **kwargs))
-    return [(tuple(t.shape), t.dtype) for t in returned if isinstance(t, torch.Tensor)]
+        returned = [t for t in tree_leaves(target(*args, **kwargs)) if isinstance(t, torch.Tensor)]
+    if sizes is None:
+        return [(tuple(t.shape), t.dtype) for t in returned]
+    sizes.commit()
+    return [(tuple(map(sizes.from_torch, t.shape)), t.dtype) for t in returned]

@@ -6,8 +6,8 @@ from meshpass.errors import CompileError
 from meshpass.ir.op import Op, Phase, Value
 from meshpass.ir.printer import format_op
 from meshpass.ir.program import Program, RankProgram
-from meshpass.ir.signature import infer_results
-from meshpass.layout import equivalent
+from meshpass.ir.signature import typical_results
+from meshpass.layout import equivalent, typical
 
 
 def verify(program: Program) -> None:
@@ -52,10 +52,14 @@ def _type_problem(op: Op) -> str | None:
     declared = [(value.shape, value.dtype) for value in op.results]
     if op.target is not None:
         try:
-            inferred = infer_results(op.target, op.args)
+            inferred = typical_results(op.target, op.args)
         except Exception as error:
             return f"torch rejects its operands ({error})"
-        return None if inferred == declared else f"it gives {inferred}, but its results say {declared}"
+        return (
+            None
+            if inferred == declared or inferred == typical(declared)
+            else f"it gives {inferred}, but its results say {declared}"
+        )
     if "." in op.kind or op.kind not in op.table.records:
         return "no such kind of op exists"
     pairs: list[tuple[Value, Value]] = []

@@ -20,6 +20,7 @@ from meshpass.layout.shards import (
     overlap,
 )
 from meshpass.layout.spec import Spec, resolve_spec
+from meshpass.layout.symbolic import SymbolicSize, typical
 
 __all__ = [
     "BATCH_AXIS",
@@ -34,6 +35,7 @@ __all__ = [
     "Shape",
     "Shard",
     "Spec",
+    "SymbolicSize",
     "already_holds",
     "axis_owners",
     "box_index",
@@ -48,4 +50,5 @@ __all__ = [
     "overlap",
     "parse_placement",
     "resolve_spec",
+    "typical",
 ]

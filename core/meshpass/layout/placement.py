@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from meshpass.errors import LayoutError, suggest
+from meshpass.layout.symbolic import typical
 
 REDUCTIONS = ("sum", "max", "min", "avg")
 
@@ -30,7 +31,8 @@ class Shard:
     inner: int = 1
 
     def __post_init__(self) -> None:
-        if not all(type(n) is int for n in (self.dim, self.outer, self.inner)) or min(self.outer, self.inner) < 1:
+        factors = typical((self.outer, self.inner))
+        if not all(type(n) is int for n in (self.dim, *factors)) or min(factors) < 1:
             raise LayoutError(f"{self} is malformed.\n  Give an int dim, and outer and inner of at least 1.")
 
     def disjoint_from(self, other: Shard, shape: tuple[int, ...]) -> bool:

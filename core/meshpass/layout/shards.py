@@ -7,13 +7,15 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from meshpass.layout.dist_attr import DistAttr
+from meshpass.layout.mesh import ProcessMesh
 from meshpass.layout.placement import Shard
+from meshpass.layout.symbolic import SymbolicSize, sizes_in, typical
 
 Shape = tuple[int, ...]
 Runs = tuple[tuple[int, int], ...]
@@ -38,35 +40,54 @@ def _held_ranges(shape: Shape, dist: DistAttr, rank: int) -> dict[Shard, tuple[i
     return ranges
 
 
+def _held_lengths(shape: Shape, dist: DistAttr, rank: int) -> dict[Shard, int]:
+    lengths: dict[Shard, int] = {}
+    for axis, shard in dist.shards:
+        lengths[shard] = _chunk_length(lengths.get(shard, _factor_size(shape, shard)), dist.mesh, axis, rank)
+    return lengths
+
+
+def _chunk_length(size: Any, mesh: ProcessMesh, axis: str, rank: int) -> int:
+    if isinstance(size, SymbolicSize):
+        length: int = size.symbols.share(size, mesh, axis)
+        return length
+    start, stop = chunk(size, mesh.size(axis), mesh.index(rank, axis))
+    return stop - start
+
+
 def _factor_size(shape: Shape, shard: Shard) -> int:
     return shape[shard.dim] // (shard.outer * shard.inner)
 
 
 def local_factors(shape: Shape, dist: DistAttr, rank: int) -> tuple[int, ...]:
     """How much `rank` holds of each sharded factor. Ranks that agree here can share a program."""
-    return tuple(stop - start for start, stop in _held_ranges(shape, dist, rank).values())
+    return tuple(_held_lengths(shape, dist, rank).values())
 
 
 @lru_cache(maxsize=65536)
 def local_shape(shape: Shape, dist: DistAttr, rank: int) -> Shape:
     """The shape of the shard that `rank` holds."""
     local = list(shape)
-    for shard, (start, stop) in _held_ranges(shape, dist, rank).items():
-        local[shard.dim] = local[shard.dim] // _factor_size(shape, shard) * (stop - start)
+    for shard, length in _held_lengths(shape, dist, rank).items():
+        local[shard.dim] = local[shard.dim] // _factor_size(shape, shard) * length
     return tuple(local)
 
 
 def largest_shard(shape: Shape, dist: DistAttr) -> int:
-    """The element count of the largest shard, which is always the first rank's."""
-    return math.prod(local_shape(shape, dist, dist.mesh.ranks[0]))
+    """The element count of the largest shard, which is always the first rank's. It is for costs, and never symbolic."""
+    count: int = typical(math.prod(local_shape(shape, dist, dist.mesh.ranks[0])))
+    return count
 
 
 @lru_cache(maxsize=16384)
 def held_box(shape: Shape, dist: DistAttr, rank: int) -> Box:
     """The global indices that `rank` holds. Its local tensor has them in ascending order."""
+    cut = {shard.dim for _, shard in dist.shards}
+    shape = tuple(int(size) if dim in cut else size for dim, size in enumerate(shape))
     box: list[Runs] = [((0, size),) if size else () for size in shape]
     for shard, (start, stop) in _held_ranges(shape, dist, rank).items():
-        box[shard.dim] = _narrowed(box[shard.dim], shard.inner, _factor_size(shape, shard), start, stop)
+        start, stop = int(start), int(stop)
+        box[shard.dim] = _narrowed(box[shard.dim], int(shard.inner), int(_factor_size(shape, shard)), start, stop)
     return tuple(box)
 
 
@@ -126,6 +147,12 @@ def axis_owners(shape: Shape, dist: DistAttr, axis: str) -> object:
     if not isinstance(shard, Shard):
         return shard
     size = _factor_size(shape, shard)
+    if isinstance(shape[shard.dim], SymbolicSize):
+        cutters = [a for a, s in dist.shards if s == shard]
+        counts = tuple(dist.mesh.size(a) for a in cutters[: cutters.index(axis) + 1])
+        if size % math.prod(counts) == 0:
+            return shard.dim, size // math.prod(counts) * shard.inner, counts[-1]
+        return shard, counts
     position, length = np.arange(size), np.full(size, size)
     for cutter in (a for a, s in dist.shards if s == shard):
         step = -(-length // dist.mesh.size(cutter))
@@ -152,7 +179,12 @@ def already_holds(shape: Shape, src: DistAttr, dst: DistAttr) -> bool:
         return equivalent(shape, src, dst)
     if src.partial_axes or dst.partial_axes:
         return False
-    return all(rank in src.mesh and held_box(shape, src, rank) == held_box(shape, dst, rank) for rank in dst.mesh.ranks)
+    held = _cuts_to if sizes_in(shape) else held_box
+    return all(rank in src.mesh and held(shape, src, rank) == held(shape, dst, rank) for rank in dst.mesh.ranks)
+
+
+def _cuts_to(_shape: Shape, dist: DistAttr, rank: int) -> list[tuple[Shard, int, int]]:
+    return [(shard, dist.mesh.size(axis), dist.mesh.index(rank, axis)) for axis, shard in dist.shards]
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,19 +197,21 @@ class Cut:
     size: int
     trail: int
 
+    holds_sizes: ClassVar[bool] = True
+
     @classmethod
     def of(cls, shape: Shape, dist: DistAttr, rank: int, shard: Shard) -> Cut:
         """How `shard`, applied last, would cut what `rank` holds under `dist`."""
         local = local_shape(shape, dist, rank)
         outer, size, inner = shard.outer, _factor_size(shape, shard), shard.inner
-        for other, (start, stop) in _held_ranges(shape, dist, rank).items():
+        for other, length in _held_lengths(shape, dist, rank).items():
             whole = _factor_size(shape, other)
             if other == shard:
-                size = stop - start
+                size = length
             elif other.dim == shard.dim and shard.outer % (other.outer * whole) == 0:
-                outer = outer // whole * (stop - start)
+                outer = outer // whole * length
             elif other.dim == shard.dim:
-                inner = inner // whole * (stop - start)
+                inner = inner // whole * length
         lead, trail = math.prod(local[: shard.dim]) * outer, inner * math.prod(local[shard.dim + 1 :])
         return cls(local, shard.dim, lead, size, trail)
 

@@ -68,6 +68,15 @@ def attention(op: Op) -> Rule | None:
     return Rule.of(op, operands, [queries])
 
 
+def recurrent(op: Op) -> Rule | None:
+    """Split by sample, which is dim 1 of the states."""
+    if "input" not in op.args or len(op["input"].shape) != 3:
+        return None
+    steps, weights = "b__" if op["batch_first"] else "_b_", ["_" * len(value.shape) for value in op["params"]]
+    states = ["_b_"] * (len(op.results) - 1)
+    return Rule.of(op, [steps, *states, *weights], [steps, *states])
+
+
 def _product(left: int) -> Flops:
     def flops(operands: Sequence[Shape], results: Sequence[Shape], _args: Mapping[str, Any]) -> float:
         first, second = operands[left:][:2]
@@ -128,6 +137,7 @@ RECORDS = [
     *for_aten("einsum", einsum, flops=_einsum_flops, **_OF_WEIGHTS),
     *for_aten("tensordot", flops=_contracted, precision="low"),
     *for_aten(_CONVOLUTIONS, convolution, flops=_convolution_flops, **_OF_WEIGHTS),
+    *for_aten("lstm gru rnn_tanh rnn_relu", recurrent),
     *for_aten("conv_tbc", **_OF_WEIGHTS),
     *for_aten("convolution_backward", flops=_convolution_backward_flops),
     *for_aten(

@@ -14,6 +14,7 @@ RECORDS = [
     ("output", OpRecord(precision="full", has_effect=True)),
     ("write_state", OpRecord(has_effect=True)),
     ("function", OpRecord(is_random=True)),
+    ("island", OpRecord(is_random=True, has_effect=True)),
     ("reshard", OpRecord(precision="follow", spans_meshes=True)),
     ("alias", OpRecord(is_view=True, spans_meshes=True)),
     *((kind, OpRecord(spans_meshes=True)) for kind in ("widen", "take", "assemble", "broadcast", "grad_norm")),

@@ -42,8 +42,9 @@ def _bits(builder: Builder, shape: Shape) -> Value:
     """Random integers of `_BITS` bits. A rank, or a micro-batch, computes only the ones it uses."""
     offsets = []
     for dim, size in enumerate(shape):
-        stride = max(math.prod(shape[dim + 1 :]), 1)
-        steps = builder.call(aten.arange.start_step, 0, size * stride, stride, dtype=torch.int64)
+        stride = math.prod(shape[dim + 1 :]) or 1
+        steps = builder.call(aten.arange.default, size, dtype=torch.int64)
+        steps = steps if stride == 1 else builder.call(aten.mul.Tensor, steps, stride)
         offsets.append(builder.reshape(steps, (size, *[1] * (len(shape) - dim - 1))))
     seed = builder.call(aten.randint.default, _LARGEST, [], dtype=torch.int64)
     return builder.call(torch.ops.meshpass.random_bits.default, seed, offsets)

@@ -46,7 +46,7 @@ _FRAGILE = """
     pow rsqrt reciprocal sinh cosh tan acos asin fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
 """
 _UNTAGGED = """
-    __and__ __or__ __xor__ where floor_divide isclose isfinite clip relu6 selu celu elu mish hardswish hardsigmoid
+    __and__ __or__ __xor__ floor_divide isclose isfinite clip relu6 selu celu elu mish hardswish hardsigmoid
     hardtanh leaky_relu threshold gelu silu
 """
 """Pointwise, whether or not torch tags them so."""
@@ -69,6 +69,8 @@ RECORDS = [
     *for_aten("type_as", decompose=rewrites.convert),
     *for_aten("copy fill", decompose=rewrites.overwrite),
     *for_aten("masked_fill", pointwise, decompose=rewrites.fill_by_mask),
+    *for_aten("where", pointwise, decompose=rewrites.positions),
+    *for_aten("nonzero_numpy argwhere", decompose=rewrites.positions),
     *for_aten("prelu", prelu),
     *for_aten(_UNTAGGED, pointwise),
     *for_aten(_FRAGILE, precision="full"),

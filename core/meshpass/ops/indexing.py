@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import torch
+
 from meshpass.ir import Op, Value
 from meshpass.ops import rewrites
 from meshpass.ops.rule import Labels, Rule, broadcast_labels, for_aten, labels_except
-from meshpass.ops.sample_indexing import index_by_sample
+from meshpass.ops.sample_indexing import index_by_sample, put_by_sample
 
 
 def embedding(op: Op) -> Rule | None:
@@ -45,6 +47,8 @@ def index_update(op: Op) -> Rule:
 def index(op: Op) -> Rule | None:
     """Advanced indexing: the indices broadcast together and may be split, as may the dims they leave alone."""
     indices = {dim: value for dim, value in enumerate(op["indices"]) if value is not None}
+    if any(value.dtype is torch.bool for value in indices.values()):
+        return None
     source = [None if dim in indices else f"s{dim}" for dim in range(len(op["self"].shape))]
     picked = broadcast_labels(max(len(value.shape) for value in indices.values()))
     others = [label for label in source if label]
@@ -73,7 +77,7 @@ RECORDS = [
     ),
     *for_aten("one_hot", one_hot),
     *for_aten("index", index, decompose=index_by_sample, is_lookup=True, picks=_by_indices),
-    *for_aten("index_put", decompose=rewrites.fill_by_mask, picks=_by_indices),
+    *for_aten("index_put", decompose=rewrites.fill_by_mask, keep_samples=put_by_sample, picks=_by_indices),
     *for_aten("index_select", index_select, is_lookup=True, picks=_by_index),
     *for_aten("gather", gather_or_scatter, is_lookup=True, picks=_by_index),
     *for_aten("scatter", gather_or_scatter, picks=_by_index),

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from meshpass.ir import Op
-from meshpass.ops import sums
+from meshpass.ops import rewrites, sums
 from meshpass.ops.rule import Labels, Rule, for_aten, labels_except
 
 
@@ -75,7 +75,8 @@ RECORDS = [
     *for_aten(
         _family(_POOLS + _AVERAGES + " upsample_nearest{}d upsample_bilinear{}d", 2), partial(along_last, count=2)
     ),
-    *for_aten("upsample_bicubic2d tril triu", partial(along_last, count=2)),
+    *for_aten("upsample_bicubic2d", partial(along_last, count=2)),
+    *for_aten("tril triu", partial(along_last, count=2), keep_samples=rewrites.triangle),
     *for_aten(_family(_POOLS + " upsample_nearest{}d upsample_trilinear{}d", 3), partial(along_last, count=3)),
     *for_aten(_family(_AVERAGES, 3), partial(along_last, count=3), precision="full"),
     *for_aten("pixel_shuffle pixel_unshuffle", partial(along_last, count=3)),

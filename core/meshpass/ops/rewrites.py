@@ -125,3 +125,62 @@ def fill_by_mask(builder: Builder, op: Op) -> Value | None:
 def dense_embedding(_builder: Builder, op: Op) -> None:
     """Gradients are reduced as dense tensors."""
     op.set_args(sparse=False)
+
+
+def repeat(builder: Builder, op: Op) -> Value | None:
+    """Repeating a dim of size 1, as a learned token is for each sample, is an `expand`, which follows the batch."""
+    shape = (*[1] * (len(op["repeats"]) - len(op["self"].shape)), *op["self"].shape)
+    times = [count if size != 1 else 1 for size, count in zip(shape, op["repeats"], strict=True)]
+    if times == op["repeats"]:
+        return None
+    value = builder.reshape(op["self"], shape)
+    value = builder.call(aten.repeat.default, value, times) if set(times) != {1} else value
+    return builder.call(aten.expand.default, value, op.result.shape)
+
+
+def cat_of_parts(builder: Builder, op: Op) -> Value | None:
+    """Equal parts, such as two views of each sample, become a factor of their own."""
+    if len({(value.shape, value.dtype) for value in op.operands}) > 1:
+        return None
+    stacked = builder.call(aten.stack.default, op.operands, op["dim"] % len(op.result.shape))
+    return builder.reshape(stacked, op.result.shape)
+
+
+def slice_of_parts(builder: Builder, op: Op) -> Value | None:
+    """The reverse: one of the equal parts of a dim."""
+    whole, dim = op["self"].shape, op["dim"] % len(op.result.shape)
+    size, start = op.result.shape[dim], op["start"] or 0
+    if op["step"] != 1 or size in (0, 1) or whole[dim] % size or start % size:
+        return None
+    stacked = builder.reshape(op["self"], (*whole[:dim], whole[dim] // size, size, *whole[dim + 1 :]))
+    return builder.call(aten.select.int, stacked, dim, start // size)
+
+
+def triangle(builder: Builder, op: Op) -> Value:
+    """A row needs only its own number."""
+    rows, columns = (builder.call(aten.arange.default, size) for size in op.result.shape[-2:])
+    above = builder.call(aten.sub.Tensor, columns, builder.reshape(rows, (*rows.shape, 1)))
+    kept = builder.call(aten.ge.Scalar if op.kind == "aten.triu" else aten.le.Scalar, above, op["diagonal"])
+    return builder.call(aten.where.self, kept, op["self"], builder.full((), 0, op.result.tensor_dtype))
+
+
+def positions(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
+    """`where` of one tensor, and its other names, are `nonzero`."""
+    if len(op.args) > 1:
+        return None
+    (source,), (count, *_) = op.operands, op.results[0].shape
+    result = ((count, len(source.shape)), torch.int64, None)
+    found = builder.create("aten.nonzero", [result], None, aten.nonzero.default, self=source).result
+    return found if op.kind == "aten.argwhere" else builder.call_op(aten.unbind.int, found, 1).results
+
+
+def one_row(builder: Builder, op: Op) -> Value:
+    """`x[i]` of integers as a sum over the dim, so that only that row travels."""
+    source, dim = op["self"], op["dim"] % len(op["self"].shape)
+    size = source.shape[dim]
+    is_it = builder.call(
+        aten.eq.Scalar, builder.call(aten.arange.default, size), op["index"] + size * (op["index"] < 0)
+    )
+    is_it = builder.reshape(is_it, (size, *[1] * (len(source.shape) - dim - 1)))
+    total = builder.call(aten.sum.dim_IntList, builder.call(aten.mul.Tensor, source, is_it), [dim])
+    return builder.cast(total, source.tensor_dtype)

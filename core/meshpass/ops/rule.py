@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from meshpass.errors import CompileError
 from meshpass.ir import Op, OpDist, OpRecord
 from meshpass.layout import DistAttr, Partial, Placement, ProcessMesh, Replicate, Shape, Shard, in_cutting_order
+from meshpass.layout.symbolic import common_divisor
 
 Factor = tuple[str | None, int]
 """A name and a size. A factor without a name stays unsplit."""
@@ -144,14 +146,14 @@ class Rule:
         start = 1
         for name, size in factors:
             stop = start * size
-            if start <= shard.outer < stop:
-                if name is None or shard.outer % start or stop % shard.outer:
+            if stop != shard.outer and shard.outer % start == 0 and stop % shard.outer == 0:
+                if name is None:
                     return None
                 outer, room = shard.outer // start, stop // shard.outer
                 if room % length == 0:
                     return Split(name, outer, room // length)
                 # The shard reaches into the next factors: 8 heads x 64 on 2 ranks is 8 heads on 2 ranks.
-                shared = math.gcd(room, length)
+                shared = common_divisor(room, length)
                 if -(-length // count) == -(-shared // count) * (length // shared):
                     return Split(name, outer, room // shared)
                 return None
@@ -184,7 +186,7 @@ def _dims(op: Op, labels: Labels, shape: Shape) -> Dims:
     for label, size in zip(per_dim, shape, strict=True):
         factors = [(label, size)] if label is None or isinstance(label, str) else label
         # A dim of size 1 broadcasts, and an empty one has nothing to split.
-        dims.append(tuple((name, n) for name, n in factors if n > 1) if size > 1 else ())
+        dims.append(tuple((name, n) for name, n in factors if n not in (0, 1)) if size not in (0, 1) else ())
     return tuple(dims)
 
 
@@ -202,3 +204,9 @@ def labels_except(count: int, whole: Iterable[int]) -> list[str | None]:
 def for_aten(names: str, rule: RuleFunction | None = None, **fields: Any) -> list[tuple[str, OpRecord]]:
     """Entries that give one record to each of the ATen ops in `names`."""
     return [(f"aten.{name}", OpRecord(rule, **fields)) for name in names.split()]
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """As `torch.broadcast_shapes`, for shapes that are known to broadcast and may be symbolic."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]

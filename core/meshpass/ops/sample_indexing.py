@@ -7,6 +7,7 @@ import math
 import torch
 
 from meshpass.ir import Builder, Op, Value
+from meshpass.ops.rule import broadcast_shape
 
 aten = torch.ops.aten
 
@@ -14,10 +15,12 @@ aten = torch.ops.aten
 def index_by_sample(builder: Builder, op: Op) -> Value | None:
     """Turn it into a gather within each row. Attention masks and last-token pooling are written this way."""
     source, indices = op["self"], op["indices"]
+    if len(indices) == 1 and indices[0].numel == source.shape[0] and _counts_up_to(indices[0], source.shape[0]):
+        return builder.reshape(source, op.result.shape)
     if len(indices) != 2 or None in indices or source.numel == 0:
         return None
     rows, columns = indices
-    picked = tuple(torch.broadcast_shapes(rows.shape, columns.shape))
+    picked = broadcast_shape(rows.shape, columns.shape)
     samples, width, *rest = source.shape
     if not _counts_up_to(rows, samples) or rows.shape != (samples, *[1] * (len(picked) - 1)) or picked[0] != samples:
         return None
@@ -28,6 +31,24 @@ def index_by_sample(builder: Builder, op: Op) -> Value | None:
     columns = builder.reshape(builder.call(aten.expand.default, columns, picked), (samples, per_row, *[1] * len(rest)))
     columns = builder.call(aten.expand.default, columns, (samples, per_row, *rest))
     return builder.reshape(builder.call(aten.gather.default, source, 1, columns), op.result.shape)
+
+
+def put_by_sample(builder: Builder, op: Op) -> Value | None:
+    """`x[arange(batch), i] = v` is a scatter within each row."""
+    target, indices, values = op["self"], op["indices"], op["values"]
+    if len(indices) != 2 or None in indices or indices[1].dtype is torch.bool:
+        return None
+    samples, width, *rest = target.shape
+    if not _counts_up_to(indices[0], samples) or any(index.shape != (samples,) for index in indices):
+        return None
+    from_start = builder.call(
+        aten.add.Tensor, indices[1], builder.call(aten.mul.Tensor, builder.call(aten.lt.Scalar, indices[1], 0), width)
+    )
+    column = builder.reshape(builder.cast(from_start, torch.int64), (samples, 1, *[1] * len(rest)))
+    column = builder.call(aten.expand.default, column, (samples, 1, *rest))
+    values = builder.call(aten.expand.default, builder.cast(values, target.tensor_dtype), (samples, *rest))
+    scatter = aten.scatter_add.default if op["accumulate"] else aten.scatter.src
+    return builder.call(scatter, target, 1, column, builder.reshape(values, column.shape))
 
 
 def _counts_up_to(value: Value, count: int) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from meshpass.ir import Op, map_values
 from meshpass.ir.signature import freeze
+from meshpass.layout import typical
 from meshpass.ops.trace import Meta, Trace, UntraceableError, slots_in, trace
 
 _examples: dict[Hashable, Trace | None] = {}
@@ -17,12 +18,13 @@ def _example_trace(op: Op, differentiated: tuple[int, ...]) -> Trace | None:
     """The trace of the first op seen that is like this one but for its sizes."""
     if op.target is None or op.record.shape_argument:
         return None
-    outline = freeze({name: map_values(arg, lambda v: (len(v.shape), v.dtype)) for name, arg in op.args.items()})
+    args = typical(dict(op.args))
+    outline = freeze({name: map_values(arg, lambda v: (len(v.shape), v.dtype)) for name, arg in args.items()})
     key = (op.target, outline, len(op.results), differentiated, op.record.backward)
     if key not in _examples:
-        metas = [Meta.dense(value.shape, value.tensor_dtype) for value in op.operands]
+        metas = [Meta.dense(typical(value.shape), value.tensor_dtype) for value in op.operands]
         try:
-            _examples[key] = trace(op.target, op.args, metas, differentiated, torch.device("cpu"), op.record.backward)
+            _examples[key] = trace(op.target, args, metas, differentiated, torch.device("cpu"), op.record.backward)
         except UntraceableError:
             _examples[key] = None
     return _examples[key]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from meshpass.ir import Op
+from meshpass.layout.symbolic import common_divisor, typical
 from meshpass.ops import rewrites
 from meshpass.ops.elementwise import identity
 from meshpass.ops.normalization import along
@@ -22,17 +23,18 @@ def reshape(op: Op) -> Rule | None:
 
     def assign(side: int, name: str | None, start: int, stop: int) -> None:
         for dim, end in enumerate(ends[side]):
-            if start < min(end, stop):
-                factors[side][dim].append((name, min(end, stop) // start))
-                start = min(end, stop)
+            if typical(start) < typical(reach := min(end, stop, key=typical)):
+                factors[side][dim].append((name, reach // start))
+                start = reach
 
     done = 1
-    while done < op.result.numel:
+    while typical(done) < typical(op.result.numel):
         name: str | None = f"f{done}"
-        stop = math.gcd(*(next(end for end in side if end > done) for side in ends))
+        ahead = [[end for end in side if typical(end) > typical(done)] for side in ends]
+        stop = common_divisor(ahead[0][0], ahead[1][0])
         if stop == done:
             # The shapes disagree, as [2, 3] and [3, 2] do, up to the next end they have in common.
-            name, stop = None, min(end for end in ends[0] if end > done and end in ends[1])
+            name, stop = None, next((end for end in ahead[0] if end in ahead[1]), op.result.numel)
         assign(0, name, done, stop)
         assign(1, name, done, stop)
         done = stop
@@ -76,9 +78,13 @@ def reorder(op: Op) -> Rule | None:
 
 
 def repeat(op: Op) -> Rule:
-    """Dims that are not repeated may be split."""
-    labels = labels_except(len(op["repeats"]), [dim for dim, times in enumerate(op["repeats"]) if times != 1])
-    return Rule.of(op, [labels[len(labels) - len(op["self"].shape) :]], [labels], linear=[[0]])
+    """Each dim is its count times the old one."""
+    labels, shape = broadcast_labels(len(op["repeats"])), (*[1] * len(op["repeats"]), *op["self"].shape)
+    repeated: list[list[Factor]] = [
+        [(None, times), (label, size)]
+        for label, times, size in zip(labels, op["repeats"], shape[-len(labels) :], strict=True)
+    ]
+    return Rule.of(op, [labels[len(labels) - len(op["self"].shape) :]], [repeated], linear=[[0]])
 
 
 def repeat_interleave(op: Op) -> Rule | None:
@@ -98,12 +104,12 @@ RECORDS = [
     *for_aten("expand", identity, decompose=rewrites.convert, shape_argument="size"),
     *for_aten("expand_as", decompose=rewrites.convert),
     *for_aten("broadcast_tensors", decompose=rewrites.broadcast_each),
-    *for_aten("repeat", repeat),
+    *for_aten("repeat", repeat, decompose=rewrites.repeat),
     *for_aten("repeat_interleave", repeat_interleave),
-    *for_aten("slice", cut, decompose=rewrites.whole_slice),
+    *for_aten("slice", cut, decompose=rewrites.whole_slice, keep_samples=rewrites.slice_of_parts),
     *for_aten("split split_with_sizes", cut, decompose=rewrites.split),
     *for_aten("select unbind", select),
-    *for_aten("cat", join, decompose=rewrites.cat),
+    *for_aten("cat", join, decompose=rewrites.cat, keep_samples=rewrites.cat_of_parts),
     *for_aten("slice_scatter", join, decompose=rewrites.slice_scatter),
     *for_aten("stack select_scatter", join),
     *for_aten("pad constant_pad_nd", pad),

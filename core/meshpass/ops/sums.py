@@ -8,9 +8,13 @@ from collections.abc import Sequence
 import torch
 
 from meshpass.ir import Builder, Op, Value
+from meshpass.layout import SymbolicSize
+from meshpass.ops.rule import broadcast_shape
 
 aten = torch.ops.aten
 NO_REDUCTION, MEAN, SUM = range(3)
+COUNT = "mean.count"
+"""Tags a sum's division by its number of terms, with the name of the result and what was taken off that number."""
 
 
 def reduced_dims(op: Op) -> list[int]:
@@ -30,8 +34,12 @@ def _sum(builder: Builder, value: Value, dims: Sequence[int], keepdim: bool, dty
     return builder.call(aten.sum.dim_IntList, value, dims, keepdim, dtype=None if dtype == value.dtype else dtype)
 
 
-def _divided(builder: Builder, total: Value, count: Value | int, dtype: torch.dtype) -> Value:
-    return builder.cast(builder.call(aten.div.Tensor, total, count), dtype)
+def _divided(builder: Builder, total: Value, count: Value | int, dtype: torch.dtype, less: int = 0) -> Value:
+    quotient = builder.call_op(
+        aten.div.Tensor, total, count - less if less and isinstance(count, int | SymbolicSize) else count
+    )
+    quotient.tags[COUNT] = quotient.result.name, less
+    return builder.cast(quotient.result, dtype)
 
 
 def mean(builder: Builder, op: Op) -> Value:
@@ -54,7 +62,7 @@ def elementwise_loss(builder: Builder, op: Op) -> Value | None:
     """The summed loss over the number of elements."""
     if op["reduction"] != MEAN:
         return None
-    count = math.prod(torch.broadcast_shapes(op["self"].shape, op["target"].shape))
+    count = math.prod(broadcast_shape(op["self"].shape, op["target"].shape))
     return _divided(builder, _summed_loss(builder, op), count, op.result.tensor_dtype)
 
 
@@ -86,20 +94,21 @@ def batch_norm(builder: Builder, op: Op) -> list[Value | None]:
     def per_channel(value: Value) -> Value:
         return builder.reshape(builder.cast(value, dtype), (x.shape[1], *[1] * (len(x.shape) - 2)))
 
-    def average(value: Value) -> Value:
-        return builder.call(aten.div.Tensor, _sum(builder, value, dims, False, dtype), count)
+    def total(value: Value) -> Value:
+        return _sum(builder, value, dims, False, dtype)
 
-    def moved(old: Value | None, new: Value, correction: float) -> Value | None:
+    def moved(old: Value | None, new: Value) -> Value | None:
         if old is None:
             return None
         new = builder.cast(builder.call(aten.detach.default, new), old.tensor_dtype)
         kept = builder.call(aten.mul.Tensor, old, 1 - op["momentum"])
-        return builder.call(aten.add.Tensor, kept, new, alpha=op["momentum"] * correction)
+        return builder.call(aten.add.Tensor, kept, new, alpha=op["momentum"])
 
     training = op.args.get("training", False)
-    centre = average(x) if training else op["running_mean"]
+    centre = _divided(builder, total(x), count, dtype) if training else op["running_mean"]
     centred = builder.call(aten.sub.Tensor, x, per_channel(centre))
-    variance = average(builder.call(aten.mul.Tensor, centred, centred)) if training else op["running_var"]
+    squares = total(builder.call(aten.mul.Tensor, centred, centred)) if training else x
+    variance = _divided(builder, squares, count, dtype) if training else op["running_var"]
     scale = builder.call(aten.rsqrt.default, builder.call(aten.add.Tensor, builder.cast(variance, dtype), op["eps"]))
     if op["weight"] is not None:
         scale = builder.call(aten.mul.Tensor, scale, op["weight"])
@@ -107,5 +116,8 @@ def batch_norm(builder: Builder, op: Op) -> list[Value | None]:
     if op["bias"] is not None:
         result = builder.call(aten.add.Tensor, result, per_channel(op["bias"]))
     if training:
-        running = [moved(running[0], centre, 1), moved(running[1], variance, count / max(count - 1, 1))]
+        running = [
+            moved(running[0], centre),
+            moved(running[1], _divided(builder, squares, count, dtype, int(count != 1))),
+        ]
     return [builder.cast(result, op["input"].dtype), None, None, *running]

@@ -6,12 +6,17 @@ from collections.abc import Hashable, Mapping
 
 from meshpass.ir import Op, OpTable
 from meshpass.ir.signature import freeze
+from meshpass.ops.derived import derived_rule
 from meshpass.ops.elementwise import pointwise
+from meshpass.ops.probe import rule_of_rows
 from meshpass.ops.rule import Rule, RuleFunction
+
+ROWS = "samples.rows"
+"""Tags foreign code that is known to treat samples alone, with that code and its `RowDims`. None keeps an op whole."""
 
 
 class RuleTable:
-    """Rules by op kind. Ops that torch marks as pointwise need no entry."""
+    """Rules by op kind. An ATen op with no entry gets the rule that a probe finds."""
 
     def __init__(self, functions: Mapping[str, RuleFunction]) -> None:
         self.functions = dict(functions)
@@ -24,14 +29,14 @@ class RuleTable:
 
     def rule(self, op: Op) -> Rule | None:
         """The rule of `op`, or None if it must run on full operands."""
+        if (rows := op.tags.get(ROWS)) is not None and rows[0] == op.args.get("call", op.target):
+            return None if rows[1] is None else rule_of_rows(op, [rows[1]])
         function = self.functions.get(op.kind)
         if function is None and op.record.is_pointwise:
             function = pointwise
-        if function is None:
-            return None
         if op.target is None:
-            return function(op)
+            return function(op) if function else None
         key = (op.target, freeze(op.args))
         if key not in self._rules:
-            self._rules[key] = function(op)
+            self._rules[key] = (function(op) if function else None) or derived_rule(op)
         return self._rules[key]

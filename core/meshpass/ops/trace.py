@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from meshpass._torch import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode, storage_id, tree_leaves
+from meshpass._torch import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    quiet_fakes,
+    storage_id,
+    tree_leaves,
+)
 from meshpass.ir import map_values
 from meshpass.ir.record import Backward
 from meshpass.ir.shape_cache import ShapeCache
 from meshpass.ir.signature import call_arguments, freeze
+from meshpass.ir.torch_sizes import TorchSizes
 from meshpass.layout import Shape
+from meshpass.layout.symbolic import sizes_in
 from meshpass.ops.own_backward import call_op, filled
 
 _ONE_GRADIENT_LAYOUT = {torch.ops.aten._scaled_dot_product_cudnn_attention.default}
@@ -38,20 +47,22 @@ class Meta:
     stride: Shape
     dtype: torch.dtype
 
+    holds_sizes: ClassVar[bool] = True
+
     @classmethod
     def dense(cls, shape: Shape, dtype: torch.dtype) -> Meta:
         """A contiguous tensor."""
         stride, step = [], 1
         for size in reversed(shape):
             stride.append(step)
-            step *= max(size, 1)
+            step *= size or 1
         return cls(shape, tuple(reversed(stride)), dtype)
 
     @property
     def is_contiguous(self) -> bool:
         """As `Tensor.is_contiguous`."""
         dense = Meta.dense(self.shape, self.dtype).stride
-        return all(n <= 1 or a == b for n, a, b in zip(self.shape, self.stride, dense, strict=True))
+        return all(n in (0, 1) or a == b for n, a, b in zip(self.shape, self.stride, dense, strict=True))
 
 
 @dataclass(eq=False, slots=True)
@@ -89,14 +100,16 @@ class BackwardTrace:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, inherited: _Recorder | None = None) -> None:
+    def __init__(self, sizes: TorchSizes | None, inherited: _Recorder | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
+        self._number = sizes.from_torch if sizes else lambda number: number
         # Holding each tensor keeps its id, and its storage's, from being reused.
         self._known: dict[int, tuple[torch.Tensor, Slot]] = dict(inherited._known) if inherited else {}
 
     def add(self, tensor: torch.Tensor) -> Slot:
-        slot = Slot(Meta(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype), storage_id(tensor))
+        shape, stride = (tuple(map(self._number, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        slot = Slot(Meta(shape, stride, tensor.dtype), storage_id(tensor))
         self._known[id(tensor)] = tensor, slot
         return slot
 
@@ -104,7 +117,7 @@ class _Recorder(TorchDispatchMode):
         if isinstance(argument, list | tuple):
             return [self.slot(item) for item in argument]
         if not isinstance(argument, torch.Tensor):
-            return argument
+            return self._number(argument)
         if id(argument) in self._known:
             return self._known[id(argument)][1]
         if isinstance(argument, FakeTensor):
@@ -140,16 +153,17 @@ def _fake_mode() -> FakeTensorMode:
 
 
 @contextmanager
-def _faking() -> Iterator[None]:
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    was_disabled, logger.disabled = logger.disabled, True
+def _faking(sizes: TorchSizes | None) -> Iterator[None]:
     try:
-        with _fake_mode(), torch.enable_grad():
+        with sizes.mode if sizes else _fake_mode(), torch.enable_grad(), quiet_fakes():
             yield
+        if sizes is not None:
+            # Running it under autograd costs less than a program for each side of a kernel's threshold.
+            if not sizes.are_general():
+                raise UntraceableError("its kernels depend on its sizes")
+            sizes.commit()
     except Exception as error:
         raise UntraceableError(str(error)) from error
-    finally:
-        logger.disabled = was_disabled
 
 
 class Trace:
@@ -165,9 +179,12 @@ class Trace:
         backward: Backward | None = None,
     ) -> None:
         self._device = device
-        self._recorder = _Recorder()
+        symbolic = sizes_in([dict(args), *metas])
+        self._sizes = sizes = TorchSizes(symbolic[0].symbols) if symbolic else None
+        self._recorder, self.is_symbolic = _Recorder(sizes), sizes is not None
         self._backwards: dict[Hashable, BackwardTrace] = {}
-        with _faking():
+        with _faking(sizes):
+            args = sizes.to_torch(dict(args)) if sizes else args
             self._inputs = [self._fake(meta).requires_grad_(i in differentiated) for i, meta in enumerate(metas)]
             self.operands = [self._recorder.add(tensor) for tensor in self._inputs]
             if target in CHECKED_ONLY_ON_REAL_TENSORS:
@@ -175,20 +192,21 @@ class Trace:
                 self._outputs = [self._recorder.__torch_dispatch__(target, (), positional, keywords)]
             else:
                 with self._recorder:
-                    self._outputs = call_op(target, args, self._inputs, backward)
+                    self._outputs = list(map(_resolved, call_op(target, args, self._inputs, backward)))
             self.results: list[Slot] = self._recorder.slot(self._outputs)
         self.steps = self._recorder.steps
         self.differentiable = tuple(tensor.requires_grad for tensor in self._outputs)
 
     def _fake(self, meta: Meta) -> torch.Tensor:
-        return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=self._device)
+        shape, stride = self._sizes.to_torch((meta.shape, meta.stride)) if self._sizes else (meta.shape, meta.stride)
+        return torch.empty_strided(shape, stride, dtype=meta.dtype, device=self._device)
 
     def backward(self, wrt: tuple[int, ...], cotangents: Sequence[Meta | None]) -> BackwardTrace:
         """The kernels that give the gradients of the operands at `wrt`."""
         key = (wrt, tuple(cotangents))
         if key not in self._backwards:
-            recorder = _Recorder(self._recorder)
-            with _faking():
+            recorder = _Recorder(self._sizes, self._recorder)
+            with _faking(self._sizes):
                 given = [self._fake(meta) if meta else None for meta in cotangents]
                 slots = [None if tensor is None else recorder.add(tensor) for tensor in given]
                 pairs = [(o, g) for o, g in zip(self._outputs, given, strict=True) if g is not None and o.requires_grad]
@@ -200,8 +218,15 @@ class Trace:
                         if any(step.function in _ONE_GRADIENT_LAYOUT for step in self.steps):
                             seeds = tuple(map(_laid_out_like, outputs, seeds))
                         gradients = torch.autograd.grad(outputs, leaves, seeds, retain_graph=True, allow_unused=True)
-                self._backwards[key] = BackwardTrace(slots, recorder.steps, recorder.slot(list(gradients)))
+                        gradients = [None if one is None else _resolved(one) for one in gradients]
+                made = BackwardTrace(slots, recorder.steps, recorder.slot(list(gradients)))
+            self._backwards[key] = made
         return self._backwards[key]
+
+
+def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """A `Meta` does not say that a tensor is only marked as conjugated or negated."""
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
 def _laid_out_like(result: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

@@ -77,6 +77,7 @@ from meshpass.layout import (
     Replicate,
     Shape,
     Shard,
+    SymbolicSize,
     axis_owners,
     box_shape,
     chunk,
@@ -84,6 +85,7 @@ from meshpass.layout import (
     held_box,
     largest_shard,
     overlap,
+    typical,
 )
 from meshpass.ops import Rule, RuleTable, Split
 
@@ -147,6 +149,7 @@ __all__ = [
     "Strategy",
     "StrategyError",
     "StrategyOption",
+    "SymbolicSize",
     "TrainingJob",
     "Value",
     "Workbench",
@@ -175,6 +178,7 @@ __all__ = [
     "shard_tensor",
     "shift",
     "suggest",
+    "typical",
     "uneven_all_to_all",
     "workbench",
 ]

@@ -17,6 +17,7 @@ class InsertCasts(PrePass):
     """Gives each op its operands in the precision that it is to run in."""
 
     name = "amp"
+    symbolic_sizes = True
     after = ("layouts asked",)
     before = ("precision chosen",)
 

@@ -17,6 +17,7 @@ class RetypeGradients(PrePass):
     """Leaves each gradient as `accumulate -> cast -> reshard -> cast -> update`, without the needless casts."""
 
     name = "amp.gradients"
+    symbolic_sizes = True
     when = "step"
     before = ("gradients formed",)
 

@@ -24,6 +24,7 @@ class ScaleLoss(PrePass):
     """
 
     name = "amp.scaling"
+    symbolic_sizes = True
     when = "step"
     after = ("gradients formed",)
     before = ("update formed",)

@@ -35,6 +35,7 @@ class WidenSlowKernels(KernelPass):
     """Puts casts around each matrix kernel that this CPU has no units for."""
 
     name, when = "cpu.widen", "simplified"
+    symbolic_sizes = True
 
     def apply(self, program: KernelProgram, context: Context) -> None:
         if program.device.type == "cpu":

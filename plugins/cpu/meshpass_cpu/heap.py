@@ -37,6 +37,7 @@ class KeepFreedMemory(KernelPass):
     """Adds that call to the set-up, so that only a process that runs a step is affected."""
 
     name = "cpu.heap"
+    symbolic_sizes = True
 
     def apply(self, program: KernelProgram, context: Context) -> None:
         if program.device.type == "cpu":

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from meshpass.plugin import Context, OpRecord, Shape
+from meshpass.plugin import Context, OpRecord, Shape, typical
 from meshpass.plugin.kernels import Intrinsic, KernelPass, KernelProgram, OpOverload, onednn_linear
 
 aten = torch.ops.aten
@@ -42,6 +42,7 @@ class FasterProducts(KernelPass):
     """Sends each product through oneDNN where that pays."""
 
     name = "cpu.products"
+    symbolic_sizes = True
 
     def apply(self, program: KernelProgram, context: Context) -> None:
         for call in program.calls:
@@ -50,7 +51,7 @@ class FasterProducts(KernelPass):
             if call.function is aten.mm.default or biased or accumulates:
                 *bias, left, right = (var.tensor for var in (call.args[1:3] if accumulates else call.args))
                 fits = all(one.shape == right.shape[1:] for one in bias)
-                if fits and pays(left.shape, right.shape, left.dtype, program.device):
+                if fits and pays(typical(left.shape), typical(right.shape), left.dtype, program.device):
                     if accumulates:
                         call.kwargs["product"] = product
                     else:

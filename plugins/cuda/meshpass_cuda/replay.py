@@ -79,6 +79,7 @@ class RecordingRuntime(Runtime):
     """A runtime whose steps can be recorded."""
 
     world: _RecordedCommunicator
+    symbolic_sizes = False
 
     def __init__(self, world: Communicator, seed: int, update: Update, recorder: Recorder) -> None:
         super().__init__(_RecordedCommunicator(world), seed, partial(self._update, update))
@@ -87,6 +88,7 @@ class RecordingRuntime(Runtime):
     def admit(self, program: RankProgram, code: Code) -> None:
         """Refuse ops that run Python of their own in each step, which a replay would leave out."""
         found = [call.op for call in code.calls.values() if call.function == Intrinsic.EAGER_FORWARD]
+        found += [op for op in program.find("output") if op["name"].startswith("(check")]
         for op in program.ops:
             if (
                 op.target is not None

@@ -38,7 +38,7 @@ def compile_graph(
 ) -> GraphFunction:
     """Inductor's own function for a graph, without the wrappers that autograd and aliased arguments would need."""
     from torch._functorch import config as autograd_config
-    from torch._guards import TracingContext, tracing
+    from torch._guards import TracingContext, detect_fake_mode, tracing
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -50,9 +50,13 @@ def compile_graph(
         return made[-1]
 
     # Inductor's cache works only with a shape environment. The cache above it would skip `compile_and_keep`.
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    if examples and isinstance(examples[-1], torch.SymInt):
+        mode = detect_fake_mode(examples) or FakeTensorMode(shape_env=examples[-1].node.shape_env)
+    else:
+        mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+        examples = [mode.from_tensor(one) for one in examples]
     with tracing(TracingContext(mode)), autograd_config.patch(enable_autograd_cache=False):
-        compile_fx(graph, [mode.from_tensor(one) for one in examples], compile_and_keep, dict(options))
+        compile_fx(graph, examples, compile_and_keep, dict(options))
     (compiled,) = made
     return _checking_strides_once(getattr(compiled, "current_callable", compiled))
 

@@ -42,6 +42,8 @@ _CPU_OPTIONS = {
 class Inductor(CodeBackend):
     """Inductor keeps what it compiles on disk, in the folder that `torch.compile` uses."""
 
+    symbolic_sizes = True
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
 
@@ -49,7 +51,7 @@ class Inductor(CodeBackend):
         return kernel.overloadpacket.__name__ not in _INDEXED_SUMS | _LOOKUPS
 
     def compile(self, graph: torch.fx.GraphModule, examples: list[torch.Tensor]) -> _torch.GraphFunction:
-        on_cpu = all(example.device.type == "cpu" for example in examples)
+        on_cpu = all(example.device.type == "cpu" for example in examples if isinstance(example, torch.Tensor))
         options = _OPTIONS | (_CPU_OPTIONS if on_cpu else {}) | self._options
         if on_cpu and (missing := _torch.missing_cpp_compiler(options)):
             raise StrategyError(

@@ -16,6 +16,7 @@ class ReportWholeWeights(PrePass):
     """Runs after completion, which splits some weights that the forward pass left open."""
 
     name = "mpu.report"
+    symbolic_sizes = True
     when = "step"
     before = ("mpu.weight_gradients",)
 

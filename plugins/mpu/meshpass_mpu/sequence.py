@@ -14,6 +14,7 @@ from meshpass.plugin import (
     Shard,
     Value,
     largest_shard,
+    typical,
 )
 from meshpass_mpu.graph import AXIS, Graph, Projection, asked_of
 
@@ -22,6 +23,7 @@ class ScatterSums(ReshardFunction):
     """The reduce-scatter that sequence parallelism is made of. The core alone would all-reduce, then slice."""
 
     name = "mpu.reduce_scatter"
+    symbolic_sizes = True
 
     def is_suitable(self, src: DistAttr, dst: DistAttr) -> bool:
         if src.mesh != dst.mesh or src[AXIS] != Partial() or not isinstance(dst[AXIS], Shard):
@@ -63,7 +65,7 @@ def _sample_shards(graph: Graph) -> dict[Value, Shard]:
     inputs = [entry.value for entry in graph.program.inputs if entry.value.dist and entry.value.shape]
     shards: dict[Value, Shard] = {}
     for size in dict.fromkeys(value.shape[0] for value in inputs):
-        shards |= graph.follow({value: Shard(0) for value in inputs if value.shape[0] == size > 1}, size)
+        shards |= graph.follow({value: Shard(0) for value in inputs if value.shape[0] == size != 1}, size)
     return shards
 
 
@@ -76,4 +78,4 @@ def _positions(value: Value, samples: Shard | None) -> Shard | None:
         else:
             lengths[Shard(dim, outer=size // samples.inner)] = samples.inner
             lengths[Shard(dim, inner=size // samples.outer)] = samples.outer
-    return max((shard for shard in lengths if lengths[shard] > 1), key=lengths.__getitem__, default=None)
+    return max((shard for shard in lengths if lengths[shard] != 1), key=lambda s: typical(lengths[s]), default=None)

@@ -26,6 +26,7 @@ class SplitModel(PrePass):
     """
 
     name = "mpu"
+    symbolic_sizes = True
     before = ("layouts asked",)
 
     include: tuple[str, ...]

@@ -16,6 +16,7 @@ class DelayWeightGradients(PrePass):
     """
 
     name = "mpu.weight_gradients"
+    symbolic_sizes = True
     when = "step"
     before = ("gradients formed",)
 

@@ -21,6 +21,7 @@ class BucketCollectives(PostPass):
     """Collectives of one kind, group and dtype become one, with work between each start and its wait."""
 
     name = "overlap"
+    symbolic_sizes = True
     after = ("schedule fixed",)
 
     bucket_size: int | None

@@ -79,4 +79,4 @@ def is_weight(state: State) -> bool:
 
 def is_summary(op: Op) -> bool:
     """Whether `op` boils tensors down to one number, as a penalty on the weights does."""
-    return all(value.numel == 1 for value in op.results) and any(value.numel > 1 for value in op.operands)
+    return all(value.numel == 1 for value in op.results) and any(value.numel not in (0, 1) for value in op.operands)

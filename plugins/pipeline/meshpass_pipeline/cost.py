@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from meshpass.plugin import COMMUNICATION, Op
+from meshpass.plugin import COMMUNICATION, Op, typical
 
 PER_ELEMENT = 8
 """Reading or writing an element takes about as long as this many multiply-adds in a matmul."""
@@ -20,7 +20,7 @@ def multiply_adds(op: Op) -> int:
 
 
 def _elements(op: Op) -> int:
-    return sum(value.numel for value in (*op.operands, *op.results))
+    return sum(typical(value.numel) for value in (*op.operands, *op.results))
 
 
 def is_cheap(op: Op) -> bool:

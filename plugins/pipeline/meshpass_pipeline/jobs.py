@@ -44,6 +44,7 @@ class OrderJobs(PostPass):
     """Puts each op in its job, and the jobs in the schedule's order."""
 
     name = "pipeline.schedule"
+    symbolic_sizes = True
     before = ("schedule fixed",)
 
     def apply(self, program: RankProgram, context: Context) -> None:

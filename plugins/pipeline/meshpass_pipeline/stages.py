@@ -34,6 +34,7 @@ class AssignStages(PrePass):
     """Cuts the forward ops into stages. Backward ops inherit theirs, and the core finds what has to cross."""
 
     name = "pipeline.stages"
+    symbolic_sizes = True
     after = ("regions marked",)
     before = ("stages assigned",)
 

@@ -48,6 +48,7 @@ class RouteTransfers(PrePass):
     """
 
     name = "pipeline.transfers"
+    symbolic_sizes = True
     when = "step"
     after = ("layouts final",)
     before = ("transfers placed",)

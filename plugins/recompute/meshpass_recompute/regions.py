@@ -16,6 +16,7 @@ class MarkRegions(PrePass):
     """Each call of a module that a glob matches is a region. So is each repeated block, if nothing else is."""
 
     name = "recompute.regions"
+    symbolic_sizes = True
     after = ("precision chosen",)
     before = ("regions marked",)
 

@@ -15,6 +15,7 @@ class Recompute(PrePass):
     """Copies forward ops into backward, each just before the first backward op that needs it."""
 
     name = "recompute"
+    symbolic_sizes = True
     when = "step"
     after = ("update formed",)
     before = ("activations chosen",)

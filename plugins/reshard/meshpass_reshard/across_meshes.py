@@ -22,6 +22,7 @@ from meshpass.plugin import (
     held_box,
     largest_shard,
     overlap,
+    typical,
 )
 from meshpass_reshard.one_mesh import bytes_moved, move
 
@@ -33,6 +34,7 @@ class SameLayout(ReshardFunction):
     """Each rank sends what it holds, a partial term included, to the rank at its position in the other mesh."""
 
     name = "same_layout"
+    symbolic_sizes = True
 
     def is_suitable(self, src: DistAttr, dst: DistAttr) -> bool:
         return src.mesh.shape == dst.mesh.shape and set(src.mesh.ranks).isdisjoint(dst.mesh.ranks)
@@ -64,11 +66,14 @@ class Shards(ReshardFunction):
     """Each receiver gets the elements that it will hold and lacks, each from the least busy rank that has it."""
 
     name = "pieces"
+    symbolic_sizes = True
 
     def is_suitable(self, src: DistAttr, dst: DistAttr) -> bool:
         return src.mesh != dst.mesh
 
     def cost(self, src: DistAttr, dst: DistAttr, value: Value) -> float:
+        if typical(value.shape) != value.shape:  # Which elements go where is worked out for one shape.
+            return math.inf
         reduced, load = _without_partials(value.shape, src), Counter[tuple[int, bool]]()
         for transfer in _transfers(value.shape, reduced, _without_partials(value.shape, dst)):
             if transfer.sender != transfer.receiver:

@@ -35,6 +35,7 @@ class Collectives(ReshardFunction):
     """Slices, all-gathers, all-reduces, reduce-scatters and all-to-alls, in the order that moves least."""
 
     name = "collectives"
+    symbolic_sizes = True
 
     def is_suitable(self, src: DistAttr, dst: DistAttr) -> bool:
         return src.mesh == dst.mesh

@@ -10,6 +10,7 @@ class ToSubMesh(ReshardFunction):
     """The part already has a replica, so the other ranks do nothing."""
 
     name = "to_sub_mesh"
+    symbolic_sizes = True
 
     def is_suitable(self, src: DistAttr, dst: DistAttr) -> bool:
         axes = src.mesh.narrowed_axes(dst.mesh)
@@ -28,6 +29,7 @@ class FromSubMesh(ReshardFunction):
     """The part lays the value out, then broadcasts it; for a partial sum the others just hold zeros."""
 
     name = "from_sub_mesh"
+    symbolic_sizes = True
 
     def is_suitable(self, src: DistAttr, dst: DistAttr) -> bool:
         axes = dst.mesh.narrowed_axes(src.mesh)

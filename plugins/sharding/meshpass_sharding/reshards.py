@@ -27,6 +27,7 @@ class AlongShardAxis(ReshardFunction):
     """One reduce-scatter into shards, or one all-gather out of them."""
 
     name = "sharding.shards"
+    symbolic_sizes = True
 
     def is_suitable(self, src: DistAttr, dst: DistAttr) -> bool:
         axis = _shard_axis(src)
@@ -61,6 +62,7 @@ class TotalOfGroups(ReshardFunction):
     """A sum over hybrid shards, such as their squared norm, back to the program's own mesh."""
 
     name = "sharding.total"
+    symbolic_sizes = True
 
     def is_suitable(self, src: DistAttr, dst: DistAttr) -> bool:
         if _shard_axis(src) != SHARD_AXIS or src.order or not src.partial_axes or not dst.is_whole:

@@ -18,6 +18,7 @@ class Zero(PrePass):
     """Stage 1 shards what the optimizer keeps, 2 also the sums of gradients, and 3 also the weights."""
 
     name = "sharding"
+    symbolic_sizes = True
     when = "step"
     after = ("activations chosen",)
     before = ("layouts final",)

@@ -181,7 +181,7 @@ def _gathered(op: Op) -> dict[Value, list[str]]:
 
 def _fallback(op: Op, reason: str, gathered: dict[Value, list[str]]) -> Facts:
     return {
-        "op": str(op["call"]) if op.kind == "function" else op.kind,
+        "op": str(op["call"]) if "call" in op.args else op.kind,
         "reason": reason,
         "gathered_bytes": sum(largest_shard(v.shape, v.layout) * v.tensor_dtype.itemsize for v in gathered),
         **_place(op),

@@ -43,6 +43,7 @@ def profile_step(parts: EngineParts, batch: Any, local: bool, path: Path) -> Non
     parsed, local, running = stepper.ready(batch, "train", local)
     labels = Labels(world.rank)
     labelled = RunningPlan(running.plan, stepper.runtime)
+    labelled.feed = running.feed
     labelled.rewrite(labels.added_to)
     on_gpu = world.device.type == "cuda"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -59,12 +60,16 @@ class Probes:
         self._everywhere = everywhere
         self.programs: list[Program] = []
         self.rank_programs: list[Program] = []
+        self._numbers: dict[str, int] = {}
+        self._serial = count()
         self._sites: dict[str, tuple[Place, Value]] = {}
 
     def insert(self, program: Program, classes: Sequence[RankClass]) -> None:
         """Probe the ranks' programs of one global program. An operand is read where it is used, so no wait moves."""
-        number, known = len(self.programs), {name_of(op) for op in program.ops} - {""}
-        self.programs.append(program)
+        # Ranks that each compile for themselves, as with an island, must name their probes alike.
+        number = self._numbers.setdefault(str(program), len(self.programs))
+        self.programs += [program] * (number == len(self.programs))
+        known, self._serial = {name_of(op) for op in program.ops} - {""}, count()
         for one in classes:
             self.rank_programs.append(one.program)
             for op in one.program.ops:
@@ -82,7 +87,7 @@ class Probes:
 
     def _add(self, builder: Builder, value: Value | None, place: Place) -> None:
         if value is not None and value.dtype is not None:
-            name = f"(probe {len(self._sites)})"
+            name = f"(probe {place[0]}.{next(self._serial)})"
             self._sites[name] = place, value
             builder.create("output", [], value=value, name=name).dist = OpDist(value.layout.mesh, (value.layout,), ())
 

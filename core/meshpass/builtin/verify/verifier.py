@@ -149,7 +149,7 @@ class _Verification:
         return report
 
     def _draws_freely(self, trial: Trial) -> bool:
-        draws = any(op.is_random and op.kind != "function" for program in trial.programs for op in program.ops)
+        draws = any(op.is_random and "call" not in op.args for program in trial.programs for op in program.ops)
         return draws and self.strategy.rng != "exact" and trial.error is None
 
     def _judge(self, trial: Trial) -> Report:

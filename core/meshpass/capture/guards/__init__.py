@@ -9,6 +9,7 @@ TorchDynamo's guards come only from its own trace of the bytecode, so they canno
 
 from meshpass.capture.guards.assumptions import Assumptions
 from meshpass.capture.guards.guards import Guards
-from meshpass.capture.guards.observer import NOTHING_OPENED, Observer, Opened, StandInError
+from meshpass.capture.guards.observer import NOTHING_OPENED, DrawsError, Observer, Opened, StandInError
+from meshpass.capture.guards.rehearsal import Rehearsal
 
-__all__ = ["NOTHING_OPENED", "Assumptions", "Guards", "Observer", "Opened", "StandInError"]
+__all__ = ["NOTHING_OPENED", "Assumptions", "DrawsError", "Guards", "Observer", "Opened", "Rehearsal", "StandInError"]

@@ -74,7 +74,7 @@ class Guards:
 
     def write(self, outputs: Mapping[str, torch.Tensor], device: torch.device) -> None:
         """After a step, assign what forward would have."""
-        if (writes := self.assumptions.writes).changes:
+        if (writes := self.assumptions.writes).changes or writes.output:
             tensors = self.subject.tensors
             writes.apply(self._holders, Results(self.values(), outputs, lambda name: tensors[name].tensor, device))
 
@@ -113,7 +113,7 @@ class Guards:
                 elif path not in self.assumptions.loose and has_memory(tensor):
                     walk.probes[f"{path}.data"] = tensor.data_ptr  # The program holds an alias.
         walk.probes["the global forward hooks"] = global_forward_hooks
-        walk.probes["the hooks of tensors"] = subject.has_tensor_hooks
+        walk.probes["the hooks of tensors"] = subject.hooked_tensors
         walk.probes["the default dtype"] = torch.get_default_dtype
         if self.assumptions.reads_flags:
             walk.probes["requires_grad"] = subject.gradient_flags

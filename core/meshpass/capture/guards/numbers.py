@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshpass._torch import tree_map
+from meshpass._torch import is_from_data, tree_map
 
 Values = Mapping[str, Any]
 
@@ -121,10 +121,15 @@ def _add_operators() -> None:
 _add_operators()
 
 
+_AS_IN_TORCH = frozenset("isnan isinf isfinite exp log log2 log10 log1p sqrt sin cos tanh".split())
+
+
 def following(function: Callable[..., Any]) -> Callable[..., Any]:
     """A C function, such as `min` or `math.cos`, that gives a stand-in when it is given one."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and is_from_data(args[0]) and function.__name__ in _AS_IN_TORCH:
+            return getattr(torch, function.__name__)(torch.scalar_tensor(args[0], dtype=torch.float64)).item()
         return function(*args, **kwargs) if kwargs else applied(function, *args)
 
     return call

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 import os
 import pickle
@@ -20,11 +19,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from meshpass._torch import FakeTensor, without_subclasses
+from meshpass._torch import FakeTensor, example_size, without_subclasses
 from meshpass.capture.guards.assumptions import ANY_TENSOR, ANYTHING, Assumptions, HostInputs, kind_of
 from meshpass.capture.guards.bytecode import READ, WRITE, mentions_in
+from meshpass.capture.guards.generators import set_state, state_of
 from meshpass.capture.guards.holders import MISSING, FieldHolder, Holder, Inside, SequenceHolder, SetHolder, TupleHolder
 from meshpass.capture.guards.numbers import FollowingMath, Formula, Number, following, is_number
+from meshpass.capture.guards.symbols import SYMBOLIC_BUILTINS
+from meshpass.capture.guards.texts import Texts
 from meshpass.capture.guards.walk import PLAIN, Event, Slot, Walk, token_of
 from meshpass.capture.guards.writes import Recipes, Write
 from meshpass.capture.placeholders import Placeholder
@@ -44,10 +46,14 @@ _LARGEST_GUESS = 2**26
 
 
 class Opened(NamedTuple):
-    """The paths at and under which numbers and tensors are inputs, and the entries of the batch to take as unread."""
+    """The paths at and under which numbers and tensors are inputs, and the entries of the batch to take as unread.
+
+    With `numbers`, the built-ins that would need a tensor's value give a symbol for it.
+    """
 
     inputs: frozenset[str] = frozenset()
     unread: frozenset[str] = frozenset()
+    numbers: bool = False
 
 
 NOTHING_OPENED = Opened()
@@ -59,6 +65,10 @@ class StandInError(CaptureError):
     def __init__(self, path: str) -> None:
         super().__init__(f"The model reads {path}.")
         self.path = path
+
+
+class DrawsError(CaptureError):
+    """A program would repeat one draw for ever."""
 
 
 class _Unread:
@@ -113,7 +123,7 @@ class Observer(Walk):
         self._stand_ins: dict[Slot, Any] = {}
         self._used_entries: list[str] = []
         self._shadows: dict[tuple[int, str], tuple[dict[str, Any], Any] | None] = {}
-        self._generator_states: list[bytes] = []
+        self._generator_states = [(one, state_of(one)) for one in (random, np.random)]
         self._thread, self._outer_trace = threading.get_ident(), sys.gettrace()
         self._builtins = self._observing_builtins()
         super().__init__(roots, own)
@@ -121,36 +131,49 @@ class Observer(Walk):
     @contextmanager
     def observing(self) -> Iterator[None]:
         """Run the model inside. Afterwards the state is as it was, and `assumptions` are complete."""
-        before, imported = _random_state(), len(sys.modules)
+        imported = len(sys.modules)
         self._note_generators()
         sys.settrace(self._trace)
         try:
             yield
         finally:
             sys.settrace(self._outer_trace)
-            self._remove_shadows()
-            changed = [(holder, holder.contents()) for holder in self.holders.values()]
-            changes = [(holder, now, keys) for holder, now in changed if (keys := self._changed_keys(holder, now))]
-            if len(sys.modules) > imported:
-                # An import runs once, so what it entered in a library's tables has to stay.
-                changes = [change for change in changes if change[0].path.startswith(("model", "loss", "__main__"))]
+            changes = self._find_changes(imported)
             self._undo(changes)
-            written = [entry for entry in self._arrays if entry[1].tobytes() != entry[2].tobytes()]
-            for _, values, old in written:
-                values[...] = old
+            has_drawn, written = self.has_drawn(), self._rewind()
             if self._used_entries:
                 raise StandInError(self._used_entries[0])
-        if before != _random_state() or self._generator_states != list(map(pickle.dumps, self.generators)):
-            raise CaptureError(
-                "The model draws from Python's or numpy's random numbers, and a compiled step would repeat one "
-                "draw for ever.\n  Use torch.rand and torch.where, or draw outside and pass a tensor in the batch."
-            )
+        if has_drawn:
+            raise DrawsError("The model draws from Python's or numpy's random numbers.")
         if written:
             raise CaptureError(
-                f"forward writes to the numpy array {written[0][0]}, which a compiled step would not do again.\n"
+                f"forward writes to the numpy array {written[0]}, which a compiled step would not do again.\n"
                 "  Make it a buffer or a list."
             )
         self._conclude(changes)
+
+    def _find_changes(self, imported: int) -> list[tuple[Holder, dict[Any, Any], list[Any]]]:
+        self._remove_shadows()
+        changed = [(holder, holder.contents()) for holder in self.holders.values()]
+        changes = [(holder, now, keys) for holder, now in changed if (keys := self._changed_keys(holder, now))]
+        if len(sys.modules) > imported:
+            # An import runs once, so what it entered in a library's tables has to stay.
+            changes = [change for change in changes if change[0].path.startswith(("model", "loss", "__main__"))]
+        return changes
+
+    def has_drawn(self) -> bool:
+        """Whether a generator of Python's or numpy's has moved."""
+        states = [pair for pair in self._generator_states if not isinstance(pair[0], torch.Generator)]
+        return any(pickle.dumps(state_of(one)) != pickle.dumps(state) for one, state in states)
+
+    def _rewind(self) -> list[str]:
+        """Put the generators and the arrays back. Returns the paths of the arrays that were written."""
+        for generator, state in self._generator_states:
+            set_state(generator, state)
+        written = [entry for entry in self._arrays if entry[1].tobytes() != entry[2].tobytes()]
+        for _, values, old in written:
+            values[...] = old
+        return [path for path, _, _ in written]
 
     def carry(self, stand_in: torch.Tensor, copy: torch.Tensor) -> bool:
         """Have forward change `copy` in the place of an input. Returns whether `stand_in` is one."""
@@ -196,7 +219,7 @@ class Observer(Walk):
             self._record("whole_type", type(item))
 
     def _note_generators(self) -> None:
-        self._generator_states += map(pickle.dumps, self.generators[len(self._generator_states) :])
+        self._generator_states += [(one, state_of(one)) for one in self.generators[len(self._generator_states) - 2 :]]
 
     def _observing_builtins(self) -> dict[str, Callable[..., Any]]:
         """Built-ins that take a name that no bytecode shows, or that would take a stand-in for what it is not."""
@@ -221,7 +244,7 @@ class Observer(Walk):
         found = {"getattr": by_name(getattr, READ), "hasattr": by_name(hasattr, READ), "vars": whole}
         found["setattr"] = by_name(setattr, WRITE)
         if any(self._opened):
-            found |= {name: following(getattr(builtins, name)) for name in ("min", "max", "float", "int")}
+            found |= SYMBOLIC_BUILTINS
             found["type"] = real_type
         return found
 
@@ -244,12 +267,20 @@ class Observer(Walk):
 
     def _drain(self) -> None:
         """The walk must not find the shadows, since it will not when it is repeated."""
-        hidden = [(name, *shadow) for (_, name), shadow in self._shadows.items() if shadow] if self._queue else []
-        if hidden:
-            self._remove_shadows()
-        super()._drain()
-        for name, variables, shadow in hidden:
-            variables[name] = shadow
+        if self._queue:
+            with self.without_shadows():
+                super()._drain()
+
+    @contextmanager
+    def without_shadows(self) -> Iterator[None]:
+        """For code that is not watched, and may do more with a built-in than call it."""
+        hidden = [(name, *one) for (_, name), one in self._shadows.items() if one and one[0].get(name) is one[1]]
+        self._remove_shadows()
+        try:
+            yield
+        finally:
+            for name, variables, shadow in hidden:
+                variables[name] = shadow
 
     def _reached_array(self, path: str, values: np.ndarray) -> None:
         self._arrays.append((path, values, values.copy()))
@@ -267,7 +298,9 @@ class Observer(Walk):
 
     def _stand_in(self, slot: Slot) -> Any:
         value, path, assumed = slot.value, slot.path, self.assumptions
-        if self._opened.inputs and (value is math or (type(value) is BuiltinFunctionType and value.__self__ is math)):
+        if (self._opened.inputs or self._opened.numbers) and (
+            value is math or (type(value) is BuiltinFunctionType and value.__self__ is math)
+        ):
             return FollowingMath() if value is math else following(slot.value)
         is_input = any(path == root or path.startswith((f"{root}[", f"{root}.")) for root in self._opened.inputs)
         # Code may compare a singleton by identity, which no stand-in notices.
@@ -334,6 +367,8 @@ class Observer(Walk):
         recipes = Recipes(assumed.writes, self.own, existing)
         for holder, now, keys in changes:
             assumed.writes.changes.append(self._write(holder, now, keys, recipes, tensors))
+        recipes.of_output()
+        assumed.writes.texts = Texts()  # It holds fake tensors.
         handed_on = set(map(id, assumed.writes.kept.values()))
         for path, tensor in tensors.items():
             if id(tensor) not in self.touched | handed_on:
@@ -368,7 +403,7 @@ class Observer(Walk):
             is_carried = any(id(tensor) in self.touched for tensor in old)
 
             def is_wanted(tensor: torch.Tensor) -> bool:
-                may_be = is_read and not old and tensor.numel() * tensor.itemsize <= _LARGEST_GUESS
+                may_be = is_read and not old and example_size(tensor.numel()) * tensor.itemsize <= _LARGEST_GUESS
                 return (
                     is_carried
                     or may_be
@@ -384,7 +419,3 @@ class Observer(Walk):
         elif isinstance(holder, SetHolder) or (isinstance(holder, SequenceHolder) and len(now) != len(holder.before)):
             how, keys = "fill", list(now)
         return Write(holder.path, how, {key: made(key) for key in keys})
-
-
-def _random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))

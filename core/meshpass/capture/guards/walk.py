@@ -38,7 +38,7 @@ from meshpass.capture.guards.holders import (
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, Enum, PurePath)
 PLAIN += (torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout, np.dtype)  # type: ignore[assignment]
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _MOST_ENTRIES, _LARGEST_ARRAY = 4096, 2**18
 _FOLLOWED_LIBRARIES = ("time", "datetime", "math")
 _CLOCKS = ("time", "time_ns", "monotonic", "perf_counter", "process_time", "now", "today")

@@ -6,15 +6,17 @@ import copy
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from meshpass._torch import FakeTensor
+from meshpass._torch import FakeTensor, example_size, is_from_data
 from meshpass.capture.guards.holders import MISSING, Holder, like_tuple
 from meshpass.capture.guards.numbers import Number, Values
+from meshpass.capture.guards.texts import MARKER, Texts, shows_a_value
 from meshpass.capture.guards.walk import PLAIN
 from meshpass.capture.placeholders import placeholder
 from meshpass.errors import CaptureError
@@ -51,6 +53,7 @@ class Writes:
     Attributes:
         kept: the traced tensors that the program has to return for it, by the names of those outputs.
         tensor_paths: where tensors were put. The next capture takes what is there as inputs.
+        output: repeats each call that printed or logged a value.
         is_portable: the values belong to no one copy of the model, as a hook would.
     """
 
@@ -58,9 +61,13 @@ class Writes:
     kept: dict[str, torch.Tensor] = field(default_factory=dict)
     tensor_paths: set[str] = field(default_factory=set)
     is_portable: bool = True
+    texts: Texts = field(default_factory=Texts)
+    output: list[Make] = field(default_factory=list)
 
     def apply(self, holders: Mapping[str, Holder], results: Results) -> None:
         """Make the assignments."""
+        for show in self.output:
+            show(results)
         for change in self.changes:
             holder, entries = holders[change.path], {key: make(results) for key, make in change.entries.items()}
             if change.how == "fill":
@@ -87,9 +94,11 @@ class Recipes:
             if kind is Number:
                 return lambda results: item.formula.at(results.values)
             if issubclass(kind, torch.SymInt | torch.SymFloat):
-                raise CaptureError(f"forward keeps a size in {path}, so that size cannot stay open.")
+                return self._of_number(item)
             if issubclass(kind, torch.Tensor):
                 return self._of_tensor(item, path, is_wanted)
+            if kind is str and MARKER.search(item):
+                return self._of_text(item, path)
             if issubclass(kind, PLAIN) or item is MISSING:
                 return None
             self._writes.is_portable &= issubclass(kind, tuple)
@@ -103,6 +112,24 @@ class Recipes:
 
         return recipe(value, 0) or (lambda _: value)
 
+    def of_output(self) -> None:
+        """Have each step print and log what the capture held back."""
+        for function, args, kwargs in self._writes.texts.calls:
+            given = [self.of(arg, "", lambda _: True) if shows_a_value(arg) else None for arg in args]
+            plain = [None if make else arg for make, arg in zip(given, args, strict=True)]
+            self._writes.output.append(partial(_call_with, partial(function, **kwargs), given, plain))
+        self._writes.tensor_paths.discard("")
+
+    def _of_text(self, text: str, path: str) -> Make:
+        shown = {found[0]: self._writes.texts.values[int(found[1])] for found in MARKER.finditer(text)}
+        parts = {marker: (self.of(value, path, lambda _: True), show) for marker, (value, show) in shown.items()}
+        return lambda results: MARKER.sub(lambda found: parts[found[0]][1](parts[found[0]][0](results)), text)
+
+    def _of_number(self, number: torch.SymInt | torch.SymFloat) -> Make:
+        name, is_whole = f"(kept number {len(self._writes.kept)})", isinstance(number, torch.SymInt)
+        self._writes.kept[name] = torch.scalar_tensor(number, dtype=torch.float64)  # type: ignore[arg-type]
+        return lambda results: round(results.outputs[name].item()) if is_whole else results.outputs[name].item()
+
     def _of_tensor(self, tensor: torch.Tensor, path: str, is_wanted: Callable[[torch.Tensor], bool]) -> Make | None:
         if (own := self._own.get(id(tensor))) is not None:
             return lambda results: results.tensor_named(own)
@@ -113,11 +140,14 @@ class Recipes:
             raise CaptureError(
                 f"forward makes the parameter {path}.\n  Run one batch through the model before making its optimizer."
             )
-        if not all(isinstance(size, int) for size in tensor.shape):
-            raise CaptureError(f"forward keeps a tensor in {path}, so its sizes cannot stay open.")
-        name, shape, dtype = f"(kept {len(self._writes.kept)})", tuple(tensor.shape), tensor.dtype
+        is_ragged = any(map(is_from_data, tensor.shape))
+        name, shape, dtype = (
+            f"(kept {len(self._writes.kept)})",
+            (0,) if is_ragged else tuple(map(example_size, tensor.shape)),
+            tensor.dtype,
+        )
         self._writes.tensor_paths.add(path)
-        if is_wanted(tensor):
+        if not is_ragged and is_wanted(tensor):
             self._writes.kept[name] = tensor
         else:
             name = ""
@@ -133,6 +163,10 @@ class Recipes:
             return placeholder(shape, dtype, results.device, why)
 
         return make
+
+
+def _call_with(function: Callable[..., Any], given: list[Make | None], plain: list[Any], results: Results) -> None:
+    function(*(make(results) if make else arg for make, arg in zip(given, plain, strict=True)))
 
 
 def _entries(item: Any) -> Mapping[Any, Any]:
