@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from meshpass.plugin import (
+    BATCH_AXIS,
     Choice,
     ProcessMesh,
     Strategy,
@@ -18,6 +22,20 @@ from meshpass_planner.layouts import Splitting
 Taken = tuple[tuple[str, Choice], ...]
 """Choices, each with its plugin's name."""
 
+LIKE_BATCH = ("samples", "positions")
+"""What a plugin may split along an axis that replicates the weights, as `dp` does."""
+
+
+def folded(mesh: ProcessMesh, axes: Collection[str]) -> ProcessMesh:
+    """The same ranks, with `axes` as the innermost part of `dp`."""
+    if not axes:
+        return mesh
+    joined = [axis for axis in (BATCH_AXIS, *axes) if axis in mesh.dim_names]
+    others, at = [axis for axis in mesh.dim_names if axis not in joined], min(map(mesh.axis_index, joined))
+    ids = np.array(mesh.ids).transpose([mesh.axis_index(axis) for axis in (*others[:at], *joined, *others[at:])])
+    shape = (*ids.shape[:at], -1, *ids.shape[at + len(joined) :])
+    return ProcessMesh(ids.reshape(shape).tolist(), (*others[:at], BATCH_AXIS, *others[at:]))
+
 
 @dataclass(eq=False)
 class Frame:
@@ -26,12 +44,24 @@ class Frame:
     Attributes:
         own_axes: those along which the planner's annotations split ops, rather than a plugin.
         with_axes: for each plugin that has an axis, its choices for that size.
+        like_batch: the axes that replicate the weights, besides `dp`, with what each splits.
     """
 
     mesh: ProcessMesh
     splitting: Splitting
     own_axes: tuple[str, ...]
     with_axes: Mapping[str, Sequence[Choice]]
+    like_batch: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def sketched_mesh(self) -> ProcessMesh:
+        """The mesh that choices see."""
+        return folded(self.mesh, self.like_batch)
+
+    def ranks_splitting(self, what: str) -> int:
+        """How many ranks share out the `samples`, or the `positions` of one."""
+        axes = {BATCH_AXIS: "samples", **self.like_batch}
+        return math.prod(self.mesh.size(axis) for axis, splits in axes.items() if splits == what)
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -30,7 +30,7 @@ def sketch_candidates(frame: Frame, offers: Mapping[str, Sequence[Choice]], coun
 
 
 def _combinations(frame: Frame, offers: Mapping[str, Sequence[Choice]], counts: Sequence[int]) -> Iterator[Candidate]:
-    mesh, outline = frame.mesh, frame.splitting.graph.outline
+    mesh, outline = frame.sketched_mesh, frame.splitting.graph.outline
     plain = {
         plugin: [choice for choice in listed if "mesh" not in choice.settings]
         for plugin, listed in offers.items()
@@ -52,14 +52,17 @@ def _combinations(frame: Frame, offers: Mapping[str, Sequence[Choice]], counts: 
 
 
 def _before_choices(frame: Frame, count: int, communicate: Callable[[str, float, str, int], float]) -> Sketch:
-    samples, ranks = frame.splitting.graph.outline.samples, frame.mesh.size(BATCH_AXIS)
+    samples, ranks = frame.splitting.graph.outline.samples, frame.sketched_mesh.size(BATCH_AXIS)
     micro_batch = -(-samples // count)
-    local = -(-micro_batch // ranks)
+    local, parts = -(-micro_batch // frame.ranks_splitting("samples")), frame.ranks_splitting("positions")
     cost = frame.splitting.cost(local)
+    cost = cost._replace(
+        forward=cost.forward / parts, backward=cost.backward / parts, activations=cost.activations / parts
+    )
     if cost.gradients:
         cost = cost._replace(reduction=cost.reduction + communicate("all_reduce", cost.gradients, BATCH_AXIS, ranks))
-    runs = -(-samples // micro_batch)
-    return Sketch(frame.mesh, runs, local / samples, communicate, traffic=0, scratch=0, **cost._asdict())
+    runs, share = -(-samples // micro_batch), local / samples / parts
+    return Sketch(frame.sketched_mesh, runs, share, communicate, traffic=0, scratch=0, **cost._asdict())
 
 
 def _seconds(overlaps: bool, sketch: Sketch) -> float:

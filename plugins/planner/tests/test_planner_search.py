@@ -153,6 +153,17 @@ def test_a_choice_may_not_set_what_is_not_its_plugins():
         planned(wide(), 4, plugins=columns(Choice({"max_grad_norm": 1.0})))
 
 
+@pytest.mark.parametrize(("splits", "most_micro_batches"), [("samples", 1), ("positions", 4)])
+def test_an_axis_that_replicates_the_weights_is_sketched_as_a_part_of_dp(splits, most_micro_batches):
+    seen = []
+    choice = Choice({"mesh": {"cp": 4}, "columns": {}}, seen.append, splits, lambda mesh: mesh.size("dp") == 8)
+    resolution = planned(wide(), 8, {"columns": {}}, columns(choice), cluster=APART)
+    assert list(resolution.strategy.mesh.items()) == [("dp", 2), ("cp", 4)]
+    assert {sketch.mesh.dim_names for sketch in seen} == {("dp",)}
+    assert max(sketch.micro_batches for sketch in seen) == most_micro_batches
+    assert {sketch.share * sketch.micro_batches for sketch in seen} == {1 / 8}
+
+
 def test_tuning_keeps_the_fastest_that_was_timed(monkeypatch):
     timed, real = [], Workbench.time
 

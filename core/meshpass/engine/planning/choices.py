@@ -53,12 +53,14 @@ class Choice:
             with neither this nor `splits` is priced by compiling it, so offer only a few of those.
         splits: says that the plugin divides ops along its axis, so as to share out the weights, or the
             activations too. The sketch then starts from such a layout, and the axis is kept inside a node.
+            Or it shares out the `samples`, or the `positions` of each, and leaves weights replicated. `effect` and
+            `suits` then see its axis as the innermost part of `dp`.
         suits: whether the choice can be used on a mesh.
     """
 
     settings: Mapping[str, Any]
     effect: Callable[[Sketch], None] | None = None
-    splits: Literal["weights", "activations"] | None = None
+    splits: Literal["weights", "activations", "samples", "positions"] | None = None
     suits: Callable[[ProcessMesh], bool] | None = None
 
 
