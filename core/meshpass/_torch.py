@@ -442,7 +442,12 @@ def asked_numbers(
     check: Any = torch._check_with
 
     def decide(condition: Any) -> bool:
-        return ask(condition, None) if wanted() and is_from_data(condition) else bool(as_bool(condition))
+        if not wanted() or not is_from_data(condition):
+            return bool(as_bool(condition))
+        formula = expression(condition)
+        # A count is seldom zero.
+        is_of_count = formula.is_Relational and formula.lhs.is_integer and formula.rhs == 0
+        return ask(condition, bool(formula.func(1, 0)) if is_of_count else None)
 
     def checked(kind: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
         caller: Any = sys._getframe(1)

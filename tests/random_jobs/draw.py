@@ -11,7 +11,7 @@ import torch
 
 from random_jobs.model import Form, run_source, write_model
 from random_jobs.reference import default_dtype, train_plainly
-from random_jobs.strategy import Annotator, draw_mesh, draw_strategy, left_to_planner
+from random_jobs.strategy import Annotator, draw_mesh, draw_strategy, left_to_planner, with_experts
 
 FAMILY = 8
 
@@ -139,6 +139,7 @@ def _family(number):
             torch.manual_seed(number)
             mesh = draw_mesh(rng)
             pipelined, amp = "pp" in mesh and rng.random() < 0.85, rng.random() < 0.15
+            mesh = mesh if amp else with_experts(random.Random(f"experts {number}"), mesh)
             job = _candidate(rng, number * FAMILY, mesh, pipelined, amp)
             longer = replace(job, sizes=(*job.sizes[:-1], (job.sizes[-1][0], job.form.positions + 1)))
             for candidate in [longer, job] if rng.random() < 0.1 else [job]:

@@ -35,6 +35,28 @@ class Softened(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad * ctx.saved_tensors[0].sigmoid()
+
+
+class Experts(nn.Module):
+    def __init__(self, width, count, k, is_looped):
+        super().__init__()
+        self.router, self.k, self.is_looped = nn.Linear(width, count), k, is_looped
+        if is_looped:
+            self.experts = nn.ModuleList(nn.Linear(width, width) for _ in range(count))
+        else:
+            self.up, self.bias, self.down = weight(count, width, 4), weight(count, 4), weight(count, 4, width)
+
+    def forward(self, x):
+        tokens = x.reshape(-1, x.shape[-1])
+        weights, chosen = self.router(tokens).softmax(-1).topk(self.k)
+        if not self.is_looped:
+            hidden = (torch.einsum("td,tkdh->tkh", tokens, self.up[chosen]) + self.bias[chosen]).tanh()
+            return (torch.einsum("tkh,tkhd->tkd", hidden, self.down[chosen]) * weights[..., None]).sum(1).view(x.shape)
+        out = torch.zeros_like(tokens)
+        for number, expert in enumerate(self.experts):
+            token, slot = torch.where(chosen == number)
+            out = out.index_add(0, token, expert(tokens[token]) * weights[token, slot, None])
+        return out.view(x.shape)
 '''
 
 # No other dim has this size, so it shows where the samples are.
@@ -117,6 +139,9 @@ def write_block(rng, name, shape, annotator, without):
         body.traits |= {"mixes"} if added and across else set()
         if line := annotator.line(body.values["x"].shape):
             body.attempt(line)
+    if "ep" in annotator.mesh:
+        settings = rng.randint(2, 5), rng.randint(1, 2), rng.random() < 0.3
+        body.attempt("x = x + M(x) | Experts({n}, %d, %d, %s)" % settings, ["kinked"])  # noqa: UP031
     _restore_shape(body, shape)
     lines = [
         f"class {name}(nn.Module):",

@@ -16,6 +16,16 @@ def draw_mesh(rng):
             return mesh
 
 
+def with_experts(rng, mesh):
+    """Now and then the mesh with an axis `ep`, beside `dp` or in its place."""
+    if rng.random() > 0.15:
+        return mesh
+    size = rng.choice([2, 2, 2, 3])
+    if math.prod(mesh.values()) * size <= MOST_RANKS and rng.random() < 0.7:
+        return rng.choice([{"ep": size} | mesh, mesh | {"ep": size}])
+    return {"ep" if axis == "dp" else axis: count for axis, count in mesh.items()}
+
+
 class Annotator:
     """Writes annotations for one mesh: on values, on calls of blocks, and in the strategy."""
 
@@ -100,6 +110,10 @@ def draw_strategy(rng, annotator, model, pipelined, amp):
     if rng.random() < 0.25:
         modules = rng.choice([["blocks.*"], ["blocks.*"], [f"blocks.{rng.randrange(blocks)}"], ["blocks.0", "head"]])
         strategy["recompute"] = {"modules": modules, "mode": rng.choice(["full", "selective"])}
+    if "ep" in mesh:
+        strategy["expert"] = {}
+        if "sharding" not in strategy and rng.random() < 0.3:
+            strategy["sharding"] = {"stage": rng.randint(1, 3)}
     if amp:
         strategy["amp"] = _amp(rng)
     unused = [axis for axis in mesh if axis == "z" or (axis == "mp" and "mpu" not in strategy)]
@@ -113,7 +127,7 @@ def left_to_planner(rng, strategy, annotated):
     kept = {"max_grad_norm", "rng", "amp", "plugins", "overlap"}
     kept |= {key for key in ("accumulate_steps", "recompute") if rng.random() < 0.3}
     if annotated or rng.random() < 0.3:
-        kept |= {"mesh", "pipeline", *(key for key in ("sharding", "mpu", "annotate") if rng.random() < 0.5)}
+        kept |= {"mesh", "pipeline", "expert", *(key for key in ("sharding", "mpu", "annotate") if rng.random() < 0.5)}
     section = {"cluster": "h100", "compiles": rng.randint(1, 3)}
     if rng.random() < 0.5:
         section["memory_limit"] = rng.choice([4, 8, 16, 32]) * 1024

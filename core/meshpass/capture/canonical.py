@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from meshpass.capture.branches import settle_random_branches
+from meshpass.capture.experts import route_experts
 from meshpass.capture.masks import drop_known_masks
 from meshpass.capture.recording import Recording
 from meshpass.capture.spans import close_spans, found_in
-from meshpass.capture.unsort import undo_sorts
 from meshpass.ir import Builder, Program, Value
 
 aten = torch.ops.aten
@@ -34,7 +34,7 @@ def canonicalize(program: Program, recording: Recording, numbers: dict[str, Valu
                         old.replace_uses(new)
                         numbers.update({name: new for name, value in numbers.items() if value is old})
                 program.erase(op)
-    undo_sorts(program)
+    route_experts(program, recording)
     close_spans(program, numbers, recording.device)
     settle_random_branches(program, recording)
     drop_known_masks(program)

@@ -23,8 +23,10 @@ from meshpass._torch import (
     intercepted_modules,
     is_in_function_forward,
     storage_id,
+    version,
 )
 from meshpass.capture.branches import Branches
+from meshpass.capture.experts.idle_turns import MOST_TURNS, positions_in
 from meshpass.capture.failures import note_what_torch_says
 from meshpass.capture.function_calls import call_function
 from meshpass.capture.guards import Observer
@@ -67,6 +69,7 @@ class Tracer(TorchFunctionMode):
         self._examples, self._islands, self.branches = examples, islands, Branches(recording)
         self.texts, self._inside_call = observer.assumptions.writes.texts, False
         self._counts = MaskCounts()
+        self._masks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._detached: dict[int, torch.Tensor] = {}
         self._widened: dict[tuple[int, Any], torch.Tensor] = {}
 
@@ -129,6 +132,8 @@ class Tracer(TorchFunctionMode):
             with torch.fx.traceback.annotate({SITE_KEY: len(sites) - 1}):
                 results = self._call(func, name, args, kwargs)
             self._counts.note(name, args, results)
+            if name == "nonzero" and isinstance(results, FakeTensor) and args[0].ndim == 1:
+                self._masks[id(results)] = results, args[0].clone()
             self._examples.note(func, (args, kwargs), results)
             return results
         except MeshpassError:
@@ -163,7 +168,7 @@ class Tracer(TorchFunctionMode):
                     raise self.recording.refusal("changes a parameter in place", "Change it between steps.")
                 raise self.recording.uncapturable("changes a tensor in place where autograd cannot see it")
         if args and isinstance(args[0], FakeTensor):
-            if name == "__bool__" and args[0].numel() == 1:
+            if name == "__bool__" and args[0].numel() == 1 and args[0].constant is None:
                 return self.branches.ask(args[0])
             if name in _COMPARISONS:
                 fits = name != "equal" or args[0].shape == args[1].shape
@@ -195,6 +200,13 @@ class Tracer(TorchFunctionMode):
         if tensor.requires_grad and isinstance(tensor, FakeTensor):
             self._detached[storage_id(tensor)] = tensor
         return tensor.detach()
+
+    def rows_of(self, tensor: torch.Tensor) -> Iterator[torch.Tensor] | None:
+        """What a loop over the tensor goes through, if it has the positions in a short mask."""
+        _, mask = self._masks.get(id(tensor), (None, None))
+        if mask is None or type(mask.shape[0]) is not int or mask.shape[0] > MOST_TURNS or version(tensor):
+            return None
+        return positions_in(mask, self.branches, self.recording)
 
     def is_in_model_code(self) -> bool:
         """False inside a torch call, whose own autograd functions are torch's business."""
@@ -268,6 +280,7 @@ def tracing(tracer: Tracer, call_module: Callable[..., Any]) -> Iterator[None]:
     recording = tracer.recording
     open_scopes: list[ExitStack] = []
 
+    iterate: Any = torch.Tensor.__iter__
     enter: Any = torch.autocast.__enter__
     leave: Any = torch.autocast.__exit__
 
@@ -286,6 +299,7 @@ def tracing(tracer: Tracer, call_module: Callable[..., Any]) -> Iterator[None]:
         tracer.branches.asking_numbers(tracer.texts, tracer.is_in_model_code),
         tracer.texts.noting_output(),
         patch.multiple(torch.autocast, __enter__=enter_autocast, __exit__=leave_autocast),
+        patch.object(torch.Tensor, "__iter__", lambda tensor: tracer.rows_of(tensor) or iterate(tensor)),
         counted_momentum(),
         checkpoint_regions(recording.recompute_region),
         intercepted_functions(tracer.apply_function, tracer.is_in_model_code),

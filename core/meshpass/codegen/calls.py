@@ -11,7 +11,7 @@ import torch
 
 from meshpass._torch import OpOverload
 from meshpass.ir import Op, Phase, RankProgram
-from meshpass.layout.symbolic import sizes_in
+from meshpass.layout.symbolic import formula_of, is_ragged_size, names_in, sizes_in
 from meshpass.ops import Meta
 
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
@@ -62,6 +62,7 @@ class Intrinsic(StrEnum):
     WAIT = ".wait"
     SHIFT = ".shift"
     EXCHANGE = ".exchange"
+    CONTIGUOUS = ".contiguous"
     COPY_INTO = ".copy_"
     FLOAT = ".float"
     CAST = ".to"
@@ -156,6 +157,19 @@ class Call:
     def takes_sizes(self) -> bool:
         """Whether an argument is symbolic, so that the call cannot be made once for all batches."""
         return bool(sizes_in([self.args, self.kwargs]))
+
+    @property
+    def measures(self) -> dict[str, tuple[Var, int, int] | None]:
+        """For each ragged size in its arguments: a tensor that it reads, a dim, and how often the size fits there."""
+        found: dict[str, tuple[Var, int, int] | None] = dict.fromkeys(
+            names_in(filter(is_ragged_size, sizes_in([self.args, self.kwargs])))
+        )
+        for var in self.read if found else ():
+            for dim, size in enumerate(var.meta.shape if var.meta else ()):
+                times, symbol = formula_of(size).as_coeff_Mul()
+                if str(symbol) in found:
+                    found[str(symbol)] = var, dim, int(times)
+        return found
 
     def substitute(self, replacement: Callable[[Var], Var]) -> None:
         """Read other variables."""

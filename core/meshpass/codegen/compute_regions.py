@@ -16,7 +16,7 @@ from meshpass.codegen.calls import RESHAPES, Call, Intrinsic, JobOrder, Memory, 
 from meshpass.codegen.graphs import Graphs, Line
 from meshpass.codegen.lower_kernels import written_by
 from meshpass.ir import Op, Phase
-from meshpass.layout.symbolic import sizes_in
+from meshpass.layout.symbolic import is_ragged_size, sizes_in
 from meshpass.ops.trace import CHECKED_ONLY_ON_REAL_TENSORS
 
 aten = torch.ops.aten
@@ -92,6 +92,8 @@ class Cutter:
             return False
         if any(type(size.hint) is not int for size in sizes_in([call.args, call.kwargs])):
             return False
+        if any(map(is_ragged_size, sizes_in([var.meta for var in (*call.read, *call.made)]))):
+            return False  # What a back end assumes of a size is checked for the batch's sizes only.
         # A kernel has an effect if it draws numbers, or writes to a tensor that it is given.
         return not call.effect and line.kernel not in CHECKED_ONLY_ON_REAL_TENSORS and self._graphs.takes(line.kernel)
 

@@ -20,9 +20,10 @@ from meshpass.codegen.lower import lower
 from meshpass.codegen.reuse import IN_PLACE, overwrite_dead_operands
 from meshpass.codegen.simplify import simplify
 from meshpass.compiler.garbage import collector_paused
+from meshpass.errors import CompileError
 from meshpass.hooks import Context
 from meshpass.ir import Phase, RankProgram
-from meshpass.layout.symbolic import SymbolicSize, sizes_in
+from meshpass.layout.symbolic import SymbolicSize, at, is_ragged_size, sizes_in
 
 _BINDINGS = {
     **dict.fromkeys(("t", "neg", "rsqrt", "sqrt", "exp", "tanh", "sigmoid", "silu", "relu", "clone"), 1),
@@ -133,7 +134,7 @@ class _Writer:
     def _function(self, title: str, job: str, calls: list[Call]) -> str:
         name = self._fresh(f"job_{title}")
         self._lines += ["", "", f"def {name}(shared, frame, micro):"]
-        if any(call.takes_sizes for call in calls):
+        if any(call.takes_sizes and not call.measures for call in calls):
             self._lines.append('    n = (frame or shared)["sizes"]')
         last_read = {var: call for call in calls for var in call.read}
         known: set[Var] = set()
@@ -176,8 +177,8 @@ class _Writer:
         return f"{self._name(var)} = {self._store(var)}{access}"
 
     def _statement(self, call: Call) -> str:
-        args = [self._argument(arg) for arg in call.args]
-        args += [f"{name}={self._argument(arg)}" for name, arg in call.kwargs.items()]
+        args = [self._argument(arg, call) for arg in call.args]
+        args += [f"{name}={self._argument(arg, call)}" for name, arg in call.kwargs.items()]
         function = self._kernel(call.kernel, call) if call.kernel else str(call.function)
         text = f"{args.pop(0) if function.startswith('.') else ''}{function}({', '.join(args)})"
         if not any(self._readers[var] for var in call.made):
@@ -198,15 +199,17 @@ class _Writer:
             return self._global(python_binding(name), name)
         return self._global(direct_call(kernel), kernel.__name__.removesuffix(".default"))
 
-    def _argument(self, item: Any) -> str:
+    def _argument(self, item: Any, call: Call) -> str:
         if isinstance(item, Var):
             return self._name(item)
         if isinstance(item, Text):
             return item.source
         if isinstance(item, list):
-            text = ", ".join(map(self._argument, item))
+            text = ", ".join(self._argument(entry, call) for entry in item)
             # A tuple of literals is built once, when the code is compiled.
             return f"({text},)" if item and all(type(entry) is int for entry in item) else f"[{text}]"
+        if any(map(is_ragged_size, sizes_in(item))):
+            return self._measured(item, call)
         if sizes_in(item):
             number = self._sizes.setdefault(item if isinstance(item, SymbolicSize) else id(item), len(self._sizes))
             self.code.sizes[number] = item
@@ -214,6 +217,18 @@ class _Writer:
         if isinstance(item, torch.dtype | torch.memory_format | torch.layout):
             return self._global(item, str(item).removeprefix("torch."))
         return repr(item) if _is_literal(item) else self._global(item, _title(item))
+
+    def _measured(self, item: Any, call: Call) -> str:
+        lengths = {}
+        for name, measure in call.measures.items():
+            if measure is None:
+                raise CompileError(f"{call.op} needs a ragged size that none of its operands has.", call.op)
+            var, dim, times = measure
+            lengths[name] = f"{self._name(var)}.shape[{dim}]" + f" // {times}" * (times != 1)
+        if isinstance(item, SymbolicSize) and repr(item) in lengths:
+            return lengths[repr(item)]
+        values = ", ".join(f"{name!r}: {length}" for name, length in lengths.items())
+        return f"{self._global(at, 'at')}({self._global(item, 'k_ragged')}, {{{values}}})"
 
     def _global(self, item: Any, title: str) -> str:
         if id(item) not in self._names:

@@ -16,7 +16,7 @@ from meshpass.codegen.lower_kernels import KernelLowering, NeedsAutogradError
 from meshpass.errors import CompileError
 from meshpass.ir import COMMUNICATION, Op, Phase, RankProgram, Value
 from meshpass.layout import Cut, DistAttr, Partial, Shard
-from meshpass.layout.symbolic import sizes_in
+from meshpass.layout.symbolic import is_ragged_size, sizes_in
 
 
 def lower(program: RankProgram, order: JobOrder, device: torch.device) -> tuple[list[Call], dict[Var, Phase]]:
@@ -122,7 +122,16 @@ class _Lowering:
     def _alias(self, op: Op) -> list[Var]:
         return self._operands(op)
 
-    _annotate = _to_local = _from_local = _alias
+    _annotate = _join = _part = _alias
+
+    def _to_local(self, op: Op) -> list[Var]:
+        """Where a size is ragged on one side of the edge only, the same tensor gets a variable of the other shape."""
+        (given,) = self._operands(op)
+        if not any(map(is_ragged_size, sizes_in([op["value"].shape, op.result.shape]))):
+            return [given]
+        return [self.emit(op, Intrinsic.CONTIGUOUS, [given], self.dense(op.result, given.memory))]
+
+    _from_local = _to_local
 
     def _wait(self, op: Op) -> list[Var]:
         return []
@@ -255,7 +264,9 @@ class _Lowering:
         return self._start(op, Intrinsic.SHIFT, [self._group(op), *self._operands(op), op["offset"]])
 
     def _exchange(self, op: Op) -> list[Var]:
-        args = [self._group(op), *self._operands(op), op.result.shape[0], op["returns"]]
+        sent, rows = op["value"].shape[0], op.result.shape[0]
+        is_alike = not (is_ragged_size(sent) or is_ragged_size(rows))
+        args = [self._group(op), *self._operands(op), None if is_ragged_size(rows) else rows, op["returns"], is_alike]
         return self._start(op, Intrinsic.EXCHANGE, args)
 
     def _broadcast(self, op: Op) -> list[Var]:

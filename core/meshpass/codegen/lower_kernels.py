@@ -210,6 +210,8 @@ class KernelLowering:
             args = map_leaves(step.args, Slot, read)
             kwargs = {name: map_leaves(arg, Slot, read) for name, arg in step.kwargs.items()}
             call = Call(step.function, args, kwargs, map_leaves(step.outputs, Slot, write), op)
+            if None in call.measures.values():
+                raise NeedsAutogradError(op["residuals"].producer.target if op.kind == "backward" else op.target)
             is_check = not (call.made or written_by(call))
             call.effect = _draws(step) or is_check or op.record.has_effect
             for var in written_by(call):

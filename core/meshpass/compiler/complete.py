@@ -9,6 +9,7 @@ from meshpass.compiler.gradient_flow import needing_gradient
 from meshpass.compiler.place import place_ops, user_meshes
 from meshpass.errors import CompileError
 from meshpass.ir import Op, OpDist, Program, State, Value
+from meshpass.ir.builder import copy_program
 from meshpass.layout import DistAttr, Partial, PerRank, Placement, Replicate, Shard, in_cutting_order
 from meshpass.ops import Choice, PassPartial, Rule, RuleTable, Split
 from meshpass.ops.per_rank import EDGES
@@ -207,3 +208,14 @@ def refresh_followers(program: Program) -> None:
             op.dist = OpDist(program.mesh, layouts + layouts + scalars, layouts)
             for parameter, result in zip(op["parameters"], op.results, strict=True):
                 result.shape, result.dtype, result.dist = parameter.shape, parameter.dtype, parameter.dist
+
+
+def expected_layouts(program: Program, rules: RuleTable) -> dict[Value, DistAttr]:
+    """How each value and state would lie, if no later forward pass changed anything. The program stays as it is."""
+    twin = copy_program(program)
+    complete(twin, rules)
+    pairs = [(program.states[name].value, state.value) for name, state in twin.states.items()]
+    pairs += [(ours.value, theirs.value) for ours, theirs in zip(program.inputs, twin.inputs, strict=True)]
+    for ours, theirs in zip(program.ops, twin.ops, strict=True):
+        pairs += zip(ours.results, theirs.results, strict=True)
+    return {ours: theirs.layout for ours, theirs in pairs}

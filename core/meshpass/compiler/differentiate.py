@@ -88,6 +88,8 @@ def _backward(
         op.differentiated = ()
         return [(0, cotangent) for cotangent in cotangents if cotangent]
     dist = op.layout
+    if op.kind == "join":
+        return [(i, _part(builder, op, i, cotangents[0], passing)) for i in op.differentiated if cotangents[0]]
     if op.record.transpose is not None:
         return [(0, _transposed(builder, op, cotangent, passing)) for cotangent in cotangents if cotangent]
     op.residuals = builder.program.new_value((), None, DistAttr(dist.mesh))
@@ -125,6 +127,13 @@ def _transposed(builder: Builder, op: Op, cotangent: Value, passing: list[str]) 
     op.differentiated, layout = (), _dual(dist.operands[0], (*dist.split_axes, *passing))
     made = builder.create(kind, [(source.shape, source.dtype, layout)], value=cotangent, **args)
     made.dist = OpDist(dist.mesh, (cotangent.layout, *dist.operands[1:]), (layout,))
+    return made.result
+
+
+def _part(builder: Builder, join: Op, position: int, cotangent: Value, passing: list[str]) -> Value:
+    source, layout = join.operands[position], _dual(join.layout.operands[position], passing)
+    made = builder.create("part", [(source.shape, source.dtype, layout)], value=cotangent)
+    made.dist = OpDist(layout.mesh, (cotangent.layout,), (layout,))
     return made.result
 
 

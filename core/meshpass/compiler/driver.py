@@ -126,7 +126,9 @@ def compile_step(request: Request) -> Compiled:
         compiled.decisions[_HAS_TRAINED] = True
     strategy = _with_requested_sections(request.strategy, whole, compiled.warnings)
     rules = RuleTable.of(records_of(strategy))
-    context = compiled.context = Context(strategy, rules, request.device, compiled.notes, compiled.decisions)
+    has_branches = bool(whole.source.export.recording.branches)
+    context = Context(strategy, rules, request.device, compiled.notes, compiled.decisions, has_branches)
+    compiled.context = context
     history = compiled.history = History(request.record_passes)
     passes = Passes(context, history)
     compiled.passes = passes.names

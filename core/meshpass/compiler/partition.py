@@ -185,6 +185,11 @@ def _fill(base: RankBuilder, source: Program, resharder: Resharder) -> None:
         elif op.kind == "widen":
             local[op.result] = builder.full(op.result.shape, 0, op.result.tensor_dtype, op.result.layout)
             zeros.add(op.result)
+        elif op.kind == "join":
+            own, whole = [local[part] for part in op.operands if rank in part.layout.mesh], op.result
+            type_ = (whole.shape, whole.tensor_dtype, whole.layout)
+            made = own and builder.create("join", [type_], op.layout.mesh, parts=own, axis=op["axis"]).result
+            local[whole] = made or builder.full(whole.shape, 0, *type_[1:])
         elif op.kind == "aten.add" and op["other"] in zeros:
             local[op.result] = local[op["self"]]
         elif op.kind == "aten.add" and op["self"] in zeros:

@@ -106,12 +106,19 @@ class Group:
         work = self._world.all_to_all(self._ranks, as_bytes(received), as_bytes(sent), *lengths)
         return Pending(work, lambda: [received], sent)
 
-    def exchange(self, tensor: torch.Tensor, counts: torch.Tensor, capacity: int, returns: bool) -> Pending:
-        """Member `i` sends `counts[i, j]` rows to member `j`, or if it `returns` them, gets that many from it."""
+    def exchange(
+        self, tensor: torch.Tensor, counts: torch.Tensor, capacity: int | None, returns: bool, is_alike: bool = True
+    ) -> Pending:
+        """Member `i` sends `counts[i, j]` rows to member `j`, or if it `returns` them, gets that many from it.
+
+        Zeros fill the result up to `capacity`. With `is_alike`, all members' tensors have the same shapes.
+        """
         table: list[list[int]] = (counts.t() if returns else counts).tolist()
-        _require_room(table, len(tensor), capacity)
+        if is_alike and capacity is not None:
+            _require_room(table, len(tensor), capacity)
         leaving, arriving = table[self.index], [row[self.index] for row in table]
-        result = tensor.new_zeros(capacity, *tensor.shape[1:])
+        result = tensor.new_empty(sum(arriving) if capacity is None else capacity, *tensor.shape[1:])
+        result[sum(arriving) :] = 0
         sent, received = tensor[: sum(leaving)].contiguous(), result[: sum(arriving)]
         if is_permuted := self.members != self._ranks:
             parts = sent.split(leaving)

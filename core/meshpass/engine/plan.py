@@ -127,7 +127,7 @@ class Plan:
         for one in (one for segment in self._segments for one in segment.classes):
             for op in one.program.find(*COLLECTIVES):
                 if set(op["axes"]) & set(program.data_axes):
-                    values = [(value.shape, value.dtype, value.dist) for value in op.results]
+                    values = [(v.shape[op.kind == "exchange" :], v.dtype, v.dist) for v in op.results]
                     crossing.append((one.ranks, op.kind, op.job, op.phase, op["axes"], values))
         states = [(name, state.value.dist) for name, state in program.states.items() if state.kind != "constant"]
         after = program.downstream([op.result for op in program.find("from_local")])

@@ -27,6 +27,7 @@ class Context:
         decisions: what passes chose for the programs that came before this one in the same Engine, under
             namespaced keys. A pass that decides where states live follows them, so that another batch
             shape or mode moves nothing. Replace an entry; never change one in place.
+        has_branches: the model branches on data. The program has one path, which may be a wrong guess.
     """
 
     strategy: Strategy
@@ -34,6 +35,7 @@ class Context:
     device: torch.device
     notes: list[str] = field(default_factory=list)
     decisions: dict[str, Any] = field(default_factory=dict)
+    has_branches: bool = False
 
     def note(self, text: str) -> None:
         """Add a line to the plan's summary."""

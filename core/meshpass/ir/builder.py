@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, Self
@@ -13,7 +13,7 @@ from meshpass._torch import OpOverload
 from meshpass.ir.op import Op, OpDist, Origin, Phase, Role, Value
 from meshpass.ir.program import Input, Program, State
 from meshpass.ir.signature import infer_results, kind_of, name_arguments
-from meshpass.layout import DistAttr, ProcessMesh, Shape
+from meshpass.layout import DistAttr, Placement, ProcessMesh, Shape
 
 ResultType = tuple[Shape, torch.dtype | None, DistAttr | None]
 
@@ -136,6 +136,34 @@ class Builder:
             "annotate", [(value.shape, value.dtype, None)], value=value, placements=placements, spread=spread
         )
         op.mesh = mesh
+        return op.result
+
+    def to_local(self, value: Value, placements: Mapping[str, Placement], shape: Shape) -> Value:
+        """Enter a per-rank region over these axes. `shape` is that of a rank's own tensor."""
+        return self._edge("to_local", value, placements, shape)
+
+    def from_local(self, value: Value, placements: Mapping[str, Placement], shape: Shape) -> Value:
+        """Leave one. `shape` is the global shape."""
+        return self._edge("from_local", value, placements, shape)
+
+    def _edge(self, kind: str, value: Value, placements: Mapping[str, Placement], shape: Shape) -> Value:
+        if not placements:
+            return value
+        return self.create(kind, [(shape, value.dtype, None)], value=value, placements=dict(placements)).result
+
+    def exchange(self, value: Value, counts: Value, axis: str, rows: int, returns: bool = False) -> Value:
+        """In a region, rank `i` sends `counts[i, j]` rows to rank `j`, or if it `returns` them, gets them back."""
+        result = ((rows, *value.shape[1:]), value.dtype, None)
+        return self.create("exchange", [result], value=value, counts=counts, axes=(axis,), returns=returns).result
+
+    def join(self, parts: Sequence[Value], axis: str, shape: Shape, dist: DistAttr) -> Value:
+        """The tensor that lies as `dist`, whose shard at each position of `axis` is the part that lies there.
+
+        Nothing moves. Positions past the last part have empty shards.
+        """
+        op = self.create("join", [(shape, parts[0].dtype, dist)], parts=list(parts), axis=axis)
+        needed = (dist.on(dist.mesh.select(axis, position)) for position in range(len(parts)))
+        op.dist = OpDist(dist.mesh, tuple(needed), (dist,))
         return op.result
 
     def accumulate(self, value: Value, key: str) -> Value:

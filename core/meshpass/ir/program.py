@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -16,6 +16,7 @@ from meshpass.ir.printer import format_program
 from meshpass.ir.record import BUILTIN_RECORDS, OpTable
 from meshpass.ir.signature import written_arguments
 from meshpass.layout import BATCH_AXIS, DistAttr, ProcessMesh, Shape
+from meshpass.layout.symbolic import RAGGED, Symbols
 
 DEFAULT_DATA_AXES: tuple[str, ...] = (BATCH_AXIS,)
 
@@ -84,6 +85,7 @@ class Program:
         self.needs_whole_update = False
         self.records, self.data_axes = BUILTIN_RECORDS, DEFAULT_DATA_AXES
         self.values_made = 0
+        self._ragged: Symbols | None = None
         # A ring through one sentinel makes insertion and removal O(1).
         self._end = Op("end", {})
         self._end.previous = self._end.next = self._end
@@ -121,6 +123,17 @@ class Program:
         """A value with a fresh name, which an op or input has yet to define."""
         self.values_made += 1
         return Value(str(self.values_made), tuple(shape), dtype, dist)
+
+    def ragged(self, name: str, usual: int) -> Any:
+        """A size for a per-rank region that each tensor has for itself, and that may be 0. Costs go by `usual`.
+
+        The tensors of one op agree in it. It starts at a `to_local` or an `exchange`, and ends at an `exchange` or a
+        `from_local`.
+        """
+        symbols = self._ragged = self._ragged or Symbols()
+        size = symbols.new(f"{RAGGED}{name}_{usual}", usual)
+        symbols.choose_probes()
+        return size
 
     def add_state(
         self,

@@ -18,6 +18,8 @@ from meshpass.layout.mesh import ProcessMesh
 Values = Mapping[str, int]
 """The value of each symbol, by name."""
 
+RAGGED = "ragged_"
+
 _PROBES, _TRIES = 12, 400
 
 
@@ -369,3 +371,8 @@ def common_divisor(left: Any, right: Any) -> Any:
     if left % right == 0 or right % left == 0:
         return min(left, right, key=typical)
     return symbolic[0].symbols.combine(sympy.gcd, left, right)
+
+
+def is_ragged_size(size: Any) -> bool:
+    """Whether it comes from `Program.ragged`, and so is known only to the tensors that have it."""
+    return isinstance(size, SymbolicSize) and any(name.startswith(RAGGED) for name in names_in([size]))

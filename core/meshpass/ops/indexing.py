@@ -7,7 +7,7 @@ import torch
 from meshpass.ir import Op, Value
 from meshpass.ops import rewrites
 from meshpass.ops.rule import Labels, Rule, broadcast_labels, for_aten, labels_except
-from meshpass.ops.sample_indexing import index_by_sample, put_by_sample
+from meshpass.ops.sample_indexing import index_by_sample, put_by_sample, tally
 
 
 def embedding(op: Op) -> Rule | None:
@@ -81,10 +81,10 @@ RECORDS = [
     *for_aten("index_select", index_select, is_lookup=True, picks=_by_index),
     *for_aten("gather", gather_or_scatter, is_lookup=True, picks=_by_index),
     *for_aten("scatter", gather_or_scatter, picks=_by_index),
-    *for_aten("scatter_add", gather_or_scatter, precision="full", picks=_by_index),
+    *for_aten("scatter_add", gather_or_scatter, precision="full", keep_samples=tally, picks=_by_index),
     *for_aten("scatter_reduce", precision="full", picks=_by_index),
     *for_aten("index_copy", index_update, picks=_by_index),
-    *for_aten("index_add", index_update, precision="full", picks=_by_index),
+    *for_aten("index_add", index_update, precision="full", keep_samples=tally, picks=_by_index),
     *for_aten("index_fill index_reduce take put", picks=_by_index),
     *for_aten("masked_scatter", picks=lambda op: [(op["mask"], op["source"].numel)]),
     *for_aten("searchsorted", gives_positions=True),

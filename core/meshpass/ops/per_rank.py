@@ -23,6 +23,10 @@ def _edge_rule(op: Op) -> Rule:
     return Rule.of(op, [labels], [labels], linear=[{0}])
 
 
+def _exchange_rule(op: Op) -> Rule:
+    return Rule.of(op, ["_...", "__"], ["_..."], linear=[{0}])
+
+
 def _other_edge(op: Op) -> tuple[str, dict[str, Any]]:
     return EDGES[op.kind == "to_local"], {"placements": op["placements"]}
 
@@ -38,5 +42,6 @@ def _send_back(op: Op) -> tuple[str, dict[str, Any]]:
 RECORDS = [
     *((kind, OpRecord(_edge_rule, precision="follow", is_view=True, transpose=_other_edge)) for kind in EDGES),
     ("shift", OpRecord(identity, precision="follow", transpose=_shift_back)),
-    ("exchange", OpRecord(precision="follow", transpose=_send_back)),
+    ("exchange", OpRecord(_exchange_rule, precision="follow", transpose=_send_back)),
+    *((kind, OpRecord(is_view=True, spans_meshes=True)) for kind in ("join", "part")),
 ]

@@ -40,7 +40,8 @@ def _product(rows: torch.Tensor, weights: torch.Tensor, choices: torch.Tensor) -
     return result
 
 
-def _outer_products(left: torch.Tensor, right: torch.Tensor, choices: torch.Tensor, count: int) -> torch.Tensor:
+def _outer_products(left: torch.Tensor, right: torch.Tensor, choices: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    count = len(like)
     result = left.new_empty(count, left.shape[1], right.shape[1])
     if _has_grouped_kernel(left, result):
         order, ends = _sorted(choices, count)
@@ -52,11 +53,11 @@ def _outer_products(left: torch.Tensor, right: torch.Tensor, choices: torch.Tens
 
 _LIBRARY = torch.library.Library("meshpass", "FRAGMENT")
 _LIBRARY.define("routed_product(Tensor rows, Tensor weights, Tensor choices) -> Tensor")
-_LIBRARY.define("routed_outer(Tensor left, Tensor right, Tensor choices, int count) -> Tensor")
+_LIBRARY.define("routed_outer(Tensor left, Tensor right, Tensor choices, Tensor like) -> Tensor")
 _LIBRARY.impl("routed_product", _product, "CompositeExplicitAutograd")
 _LIBRARY.impl("routed_outer", _outer_products, "CompositeExplicitAutograd")
 _LIBRARY.impl("routed_product", lambda rows, weights, _: rows.new_empty(rows.shape[0], weights.shape[2]), "Meta")
-_LIBRARY.impl("routed_outer", lambda left, right, _, n: left.new_empty(n, left.shape[1], right.shape[1]), "Meta")
+_LIBRARY.impl("routed_outer", lambda a, b, _, like: a.new_empty(like.shape[0], a.shape[1], b.shape[1]), "Meta")
 
 
 def _backward(
@@ -67,7 +68,7 @@ def _backward(
     # In the weights' own order, so that a transposed parameter's gradient needs no copy.
     is_transposed = weights.stride(1) == 1
     pair = (gradient, rows) if is_transposed else (rows, gradient)
-    of_weights = outer(*pair, choices, weights.shape[0])
+    of_weights = outer(*pair, choices, weights)
     of_rows = torch.ops.meshpass.routed_product(gradient, weights.mT, choices)
     return of_rows, of_weights.mT if is_transposed else of_weights, None
 

@@ -10,6 +10,7 @@ from meshpass.ir import Builder, Op, Value
 from meshpass.ops.rule import broadcast_shape
 
 aten = torch.ops.aten
+_MOST_CLASSES = 1024
 
 
 def index_by_sample(builder: Builder, op: Op) -> Value | None:
@@ -58,3 +59,32 @@ def _counts_up_to(value: Value, count: int) -> bool:
     if op is None or op.kind != "aten.arange":
         return False
     return (op.args.get("start", 0), op["end"], op.args.get("step", 1)) == (0, count, 1)
+
+
+def tally(builder: Builder, op: Op) -> Value | None:
+    """Adding up a weight for each class that a `topk` or the like has chosen, as a sum over the samples."""
+    totals, index, terms = op.operands
+    chooser = index.producer
+    while chooser is not None and (chooser.record.rearranges or chooser.kind == "aten.detach"):
+        chooser = chooser.operands[0].producer
+    if chooser is None or not chooser.record.gives_positions or not chooser.operands[0].shape:
+        return None
+    classes = chooser.operands[0].shape[-1]
+    if (
+        totals.shape != (classes,)
+        or len(index.shape) != 1
+        or terms.shape != index.shape
+        or op.args.get("alpha", 1) != 1
+    ):
+        return None
+    if (
+        type(classes) is not int
+        or classes > _MOST_CLASSES
+        or chooser.args.get("dim") not in (-1, len(chooser.operands[0].shape) - 1)
+    ):
+        return None
+    column, numbers = (*index.shape, 1), builder.call(aten.arange.default, classes, dtype=index.dtype)
+    is_other = builder.call(aten.ne.Tensor, builder.reshape(index, column), numbers)
+    spread = builder.call(aten.expand.default, builder.reshape(terms, column), is_other.shape)
+    own = builder.call(aten.masked_fill.Scalar, spread, is_other, 0)
+    return builder.call(aten.add.Tensor, totals, builder.call(aten.sum.dim_IntList, own, [0], dtype=totals.dtype))

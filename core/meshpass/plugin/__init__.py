@@ -12,6 +12,7 @@ from meshpass.capture.regions import (
     shift,
     uneven_all_to_all,
 )
+from meshpass.compiler.complete import expected_layouts
 from meshpass.compiler.inline import inline
 from meshpass.cost import Cluster, Estimate, op_seconds
 from meshpass.engine.jobs import (
@@ -163,6 +164,7 @@ __all__ = [
     "chunk",
     "current_mesh",
     "equivalent",
+    "expected_layouts",
     "held_box",
     "hookimpl",
     "hookspec",

@@ -23,7 +23,8 @@ from meshpass.plugin import (
 AXIS = "mp"
 
 MATMULS = ("aten.mm", "aten.bmm", "aten.matmul", "aten.addmm", "aten.baddbmm")
-_PRODUCTS = (*MATMULS, "aten.linear", "aten.einsum")
+ROUTED = "meshpass.routed_product"
+_PRODUCTS = (*MATMULS, "aten.linear", "aten.einsum", ROUTED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,7 @@ class Graph:
     def _projection(self, op: Op) -> Projection | None:
         if (rule := self.rules.rule(op)) is None:
             return None
-        multiplied = [position for position in range(len(op.operands)) if position not in rule.addends]
+        multiplied = [i for i, value in enumerate(op.operands) if i not in rule.addends and value.is_differentiable]
         if len(multiplied) != 2:
             return None
         first, second = sorted(multiplied, key=lambda position: op.operands[position] not in self.from_batch)

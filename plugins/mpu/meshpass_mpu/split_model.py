@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from meshpass.plugin import Builder, Context, Op, PrePass, Program, Shard, Split, StrategyError, Value
 from meshpass_mpu.fused import unbind_equal_slices
-from meshpass_mpu.graph import AXIS, Graph, Projection, asked_of
+from meshpass_mpu.graph import AXIS, ROUTED, Graph, Projection, asked_of
 from meshpass_mpu.regions import NotSplittableError, Region, region_ending_at
 from meshpass_mpu.report import any_layer, describe_whole
 from meshpass_mpu.sequence import split_sequence
@@ -99,8 +99,9 @@ class _Splitter:
     def _adopt(self, region: Region) -> None:
         if not self._split_together(region.projections):
             return
-        self.columns += region.columns
-        self.partial_sums += [row.op.result for row in region.rows]
+        # An expert has a row for each choice of a token, and no sequence to split.
+        self.columns += [column for column in region.columns if column.op.kind != ROUTED]
+        self.partial_sums += [row.op.result for row in region.rows if row.op.kind != ROUTED]
         for value, shard in region.sliced.items():
             assert value.producer is not None
             value.replace_uses(self._graph.annotated(Builder(self._graph.program).after(value.producer), value, shard))

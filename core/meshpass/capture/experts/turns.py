@@ -1,0 +1,131 @@
+"""One turn of a loop over experts: the tokens that it picks, and the ops that its expert applies to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from meshpass.capture.spans import found_in
+from meshpass.errors import CompileError
+from meshpass.ir import Op, Value, map_values
+from meshpass.ir.signature import freeze
+from meshpass.layout import Replicate, Shard
+from meshpass.ops import Rule, RuleTable
+
+
+@dataclass(frozen=True)
+class Turn:
+    """`rows` is `tokens[index]`, with one row for each token that `mask` marks.
+
+    Attributes:
+        dim: the dim of `mask` that has the tokens, if `index` numbers them. None if `index` is the mask.
+        picking: the ops from `tokens` to `rows`.
+        ops: those from `rows` up to the last that uses a weight.
+    """
+
+    tokens: Value
+    index: Value
+    mask: Value
+    dim: int | None
+    picking: tuple[Op, ...]
+    ops: tuple[Op, ...]
+
+    @property
+    def rows(self) -> Value:
+        """What the expert is given."""
+        return self.picking[-1].result
+
+    @property
+    def values(self) -> list[Value]:
+        """The rows, and all that the ops compute from them."""
+        return [self.rows, *(value for op in self.ops for value in op.results)]
+
+    @property
+    def weights(self) -> list[Value]:
+        """The ops' other operands, one for each use."""
+        return [value for op in self.ops for value in op.operands if not found_in(value.shape)]
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for turns that differ only in their tokens and in their weights' values."""
+        numbers = {value: number for number, value in enumerate(self.values)}
+
+        def spelled(op: Op) -> Hashable:
+            args = {name: arg for name, arg in op.args.items() if name != op.record.shape_argument}
+            named = {name: map_values(arg, lambda v: numbers.get(v, (v.shape, v.dtype))) for name, arg in args.items()}
+            return op.target, freeze(named), tuple(value.shape[1:] for value in op.results)
+
+        return tuple(map(spelled, self.ops))
+
+
+def turn_at(
+    pick: Op, rules: RuleTable, position: Mapping[Op, int], from_batch: Collection[Value], weights: Collection[Value]
+) -> Turn | None:
+    """The turn that starts with this op, if one does."""
+    tokens = pick.operands[0]
+    *whole, index = pick.args.get("indices") or [*[None] * (pick["dim"] % len(tokens.shape)), pick["index"]]
+    if any(whole) or index is None or found_in(tokens.shape) or not tokens.is_differentiable:
+        return None
+    found = (index, None) if index.dtype is torch.bool else positions_of(index)
+    if found is None or found_in(found[0].shape) or math.prod(tokens.shape[: len(whole)]) != 1:
+        return None
+    mask, dim = found
+    if tokens.shape[len(whole) : -1] != (mask.shape if dim is None else (mask.shape[dim],)):
+        return None
+    picking = [pick]
+    while len((rows := picking[-1].result).shape) != 2:
+        if len(rows.users) != 1 or (user := next(iter(rows.users))).kind != "aten.reshape":
+            return None
+        picking.append(user)
+    ops = _applied_to(rows, rules, position, from_batch, weights) if rows.shape[1] == tokens.shape[-1] else ()
+    return Turn(tokens, index, mask, dim, tuple(picking), ops) if any(op.record.flops for op in ops) else None
+
+
+def positions_of(index: Value) -> tuple[Value, int] | None:
+    """The mask and its dim, if `index` is a column of the mask's `nonzero`."""
+    op = index.producer
+    source = op.operands[0].producer if op and op.operands and len(index.shape) == 1 else None
+    if op is None or source is None or source.kind != "aten.nonzero":
+        return None
+    columns = source.result.shape[1]
+    if op.kind in ("aten.select", "aten.unbind") and op["dim"] in (1, -1):
+        return source["self"], op["index"] % columns if "index" in op.args else op.results.index(index)
+    return (source["self"], 0) if op.kind == "aten.reshape" and columns == 1 else None
+
+
+def _applied_to(
+    rows: Value, rules: RuleTable, position: Mapping[Op, int], from_batch: Collection[Value], weights: Collection[Value]
+) -> tuple[Op, ...]:
+    own, ops, unseen = {rows}, [], set(rows.users)
+    while unseen:
+        unseen.remove(op := min(unseen, key=position.__getitem__))
+        others = [value for value in op.operands if value not in own]
+        if not any(value in from_batch or found_in(value.shape) for value in others) and _by_rows(op, own, rules):
+            ops.append(op)
+            own.update(op.results)
+            unseen.update(user for value in op.results for user in value.users)
+    needed: set[Op | None] = set()
+    for op in reversed(ops):
+        if op in needed or any(value in weights for value in op.operands if value not in own):
+            needed.update([op, *(value.producer for value in op.operands)])
+    return tuple(op for op in ops if op in needed)
+
+
+def _by_rows(op: Op, own: Collection[Value], rules: RuleTable) -> bool:
+    count = next(value.shape[0] for value in op.operands if value in own)
+    args = [arg for name, arg in op.args.items() if name != op.record.shape_argument]
+    if op.target is None or op.record.has_effect or not op.results or found_in(args):
+        return False
+    if any(value.shape[:1] != (count,) or found_in(value.shape[1:]) for value in op.results):
+        return False
+    try:
+        rule = rules.rule(op)
+    except CompileError:
+        return False
+    if rule is None or (split := Rule.split_for(rule.results[0], Shard(0), count)) is None:
+        return False
+    wanted = [Shard(0) if value in own else Replicate() for value in op.operands]
+    return rule.placements(split) == (wanted, [Shard(0)] * len(op.results))

@@ -1,0 +1,53 @@
+"""However a layer of experts is written, it becomes products that each rank computes on its own tokens."""
+
+import pytest
+import torch
+from mixtures import LISTS, STACKS, Model, batches, by_masks, job, over_those_hit
+
+from meshpass import auto
+from meshpass.testing import assert_equals_reference
+
+DATA = batches((4, 3), (4, 3))
+
+
+def products(plan):
+    return plan.global_program.find("meshpass.routed_product")
+
+
+@pytest.mark.parametrize("form", LISTS + STACKS)
+def test_each_form_equals_the_reference_and_gathers_nothing(form):
+    plan = assert_equals_reference(job(form, experts=3), DATA, ranks=2)
+    assert len(products(plan)) == 2 and not plan.gathering
+
+
+def test_one_program_serves_whichever_experts_are_idle():
+    make, data = job(over_those_hit, experts=5, k=1), batches(*[(2, 1)] * 5)
+    assert_equals_reference(make, data, ranks=2)
+    engine = auto.Engine(*make())
+    for batch in data:
+        engine.step(batch)
+    assert engine._stepper.capturer.exports == 1
+
+
+def test_a_loop_that_counts_its_turns_keeps_its_checks():
+    def counting(self, x, chosen, weights):
+        out, turns = torch.zeros_like(x), 0
+        for (number,) in (torch.nn.functional.one_hot(chosen, 3).sum((0, 1)) > 0).nonzero():
+            token, _ = torch.where(chosen == number)
+            out.index_add_(0, token, x[token] @ self.up[number].T @ self.down[number].T)
+            turns += 1
+        return out / turns
+
+    def make():
+        model = Model(over_those_hit, experts=3, favour=[9, 9, -9]).double()
+        model.layers[0].form = counting
+        return model, None, torch.optim.SGD(model.parameters(), 0.1)
+
+    assert_equals_reference(make, DATA, ranks=2)
+
+
+def test_a_token_with_more_experts_than_the_router_chose_leaves_the_loop_as_it_is():
+    def with_neighbours(self, x, chosen, weights):
+        return by_masks(self, x, torch.cat([chosen, (chosen + 1) % 3], 1), weights.repeat(1, 2))
+
+    assert not products(assert_equals_reference(job(with_neighbours, experts=3, k=1), DATA, ranks=2))
