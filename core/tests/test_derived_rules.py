@@ -49,7 +49,7 @@ def test_both_kernels_of_a_routed_product_equal_one_product_for_each_row(is_grou
     rows, weights, seed = (torch.randn(shape, generator=generator) for shape in ((8, 8), (4, 8, 16), (8, 16)))
     expected = (rows[:, None] @ weights.requires_grad_()[choices])[:, 0]
     torch.testing.assert_close(torch.ops.meshpass.routed_product(rows, weights.detach(), choices), expected)
-    gradient = torch.ops.meshpass.routed_outer(rows, seed, choices, 4)
+    gradient = torch.ops.meshpass.routed_outer(rows, seed, choices, weights.detach())
     torch.testing.assert_close(gradient, torch.autograd.grad(expected, weights, seed)[0])
 
 
