@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+# They bring their frameworks with them, so only the tests install them.
+TRAINERS := plugins/lightning plugins/transformers
 DIST ?= dist
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
@@ -56,7 +58,6 @@ census-architectures census-operators: census-%: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m census $* $(ARGS)
 
 census-zoo: $(VENV)/.dev
-	$(INSTALL) diffusers
 	PYTHONPATH=tests $(BIN)/python -m census zoo $(ARGS)
 
 bench-real: $(VENV)/.dev
@@ -95,9 +96,9 @@ dist: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) $(addsuffix /pyproject.toml,$(PLUGINS))
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable . $(addprefix --editable ./,$(PLUGINS))
+	$(INSTALL) --editable . $(addprefix --editable ./,$(filter-out $(TRAINERS),$(PLUGINS)))
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]' $(addprefix --editable ./,$(TRAINERS))
 	touch $@

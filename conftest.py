@@ -1,5 +1,8 @@
 import os
+import re
+from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -11,3 +14,12 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = (Path(__file__).parent / "tests" / "swept.txt").read_text().splitlines()[1:]
+    swept = re.compile("|".join(re.escape(line).replace(r"\*", ".*") for line in lines))
+    for item in items:
+        if swept.fullmatch(item.nodeid):
+            item.add_marker(pytest.mark.sweep)

@@ -17,6 +17,7 @@ plugins:
 nav:
   - index.md
   - Using:
+      - your-own-loop.md
       - training.md
       - strategies.md
       - moving-over.md
@@ -40,6 +41,9 @@ nav:
       - plugins/overlap.md
       - plugins/cpu.md
       - plugins/cuda.md
+      - plugins/ema.md
+      - plugins/transformers.md
+      - plugins/lightning.md
   - Extending:
       - writing-a-plugin.md
       - plugins.md

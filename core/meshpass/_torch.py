@@ -21,6 +21,7 @@ from torch._functorch import config as functorch_config
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.optim.optimizer import _foreach_supported_types, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils._sympy.functions import FloorDiv, IntTrueDiv, PythonMod
@@ -45,6 +46,11 @@ __all__ = [
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+foreach_add = torch._foreach_add_
+foreach_scaled = torch._foreach_mul
+
+CALL_OVERRIDE = "_compiled_call_impl"
+"""The attribute of a module that is called in place of its hooks and `forward`, if it is set."""
 
 MODULE_INTERNALS = (
     *("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks"),
@@ -123,6 +129,41 @@ def note_stepped(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+def register_container(
+    kind: type, take_apart: Callable[[Any], tuple[dict[str, Any], Any]], build: Callable[[dict[str, Any], Any], Any]
+) -> None:
+    """Have pytrees look into a class. `take_apart` gives its entries by name, and what else `build` needs."""
+
+    def flatten(item: Any) -> tuple[list[Any], Any]:
+        entries, rest = take_apart(item)
+        return list(entries.values()), (tuple(entries), rest)
+
+    def with_keys(item: Any) -> tuple[list[Any], Any]:
+        values, context = flatten(item)
+        return list(zip(map(_pytree.GetAttrKey, context[0]), values, strict=True)), context
+
+    def unflatten(values: Any, context: Any) -> Any:
+        return build(dict(zip(context[0], values, strict=True)), context[1])
+
+    _pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=with_keys)
+
+
+def tree_flatten_with_names(tree: Any) -> tuple[list[str], list[Any], TreeSpec]:
+    """How each leaf is reached, as in `[0].logits`, with the leaves and the structure."""
+    pairs, structure = _pytree.tree_flatten_with_path(tree)
+    return [_pytree.keystr(path) for path, _ in pairs], [leaf for _, leaf in pairs], structure
+
+
+def will_run(node: Any) -> bool:
+    """Inside backward, whether autograd is going to run this node. Raises for a leaf's under `autograd.grad`."""
+    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Inside backward, have this called at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """A number shared by exactly the live tensors that share memory, fake ones included."""
     return int(tensor.untyped_storage()._cdata)
@@ -183,6 +224,11 @@ def global_forward_hooks() -> tuple[int, ...]:
 def counted_momentum() -> AbstractContextManager[Any]:
     """Have a batch norm with `momentum=None` keep its count of batches a tensor, where it would take `float` of it."""
     return patch.object(nn.modules.batchnorm, "float", lambda count: count.double(), create=True)
+
+
+def plain_sync_batch_norm() -> AbstractContextManager[Any]:
+    """Have a `SyncBatchNorm` call `batch_norm`, whose sums the compiler makes global itself."""
+    return patch.object(nn.SyncBatchNorm, "forward", nn.modules.batchnorm._BatchNorm.forward)
 
 
 def has_backward_hooks(modules: Collection[nn.Module], tensors: Collection[torch.Tensor]) -> bool:

@@ -5,7 +5,9 @@ from typing import Any
 from meshpass.capture import fetch, per_sample, recompute, reshard, shard_op, shard_tensor
 from meshpass.distributed import launch
 from meshpass.engine import Engine, Plan
-from meshpass.engine.callbacks import Callback, EarlyStopping, FitState, TensorBoard
+from meshpass.engine.callbacks import Callback, EarlyStopping, FitState, SaveBest
+from meshpass.engine.loggers import CSVLogger, TensorBoard, WandB
+from meshpass.engine.loop import engine_of, parallelize
 from meshpass.errors import (
     BatchError,
     CaptureError,
@@ -24,6 +26,7 @@ from meshpass.layout import Partial, ProcessMesh, Replicate, Shard
 
 __all__ = [
     "BatchError",
+    "CSVLogger",
     "Callback",
     "CaptureError",
     "CheckpointError",
@@ -41,12 +44,16 @@ __all__ = [
     "RankError",
     "Replicate",
     "Report",  # noqa: F822
+    "SaveBest",
     "Shard",
     "Strategy",
     "StrategyError",
     "TensorBoard",
+    "WandB",
+    "engine_of",
     "fetch",
     "launch",
+    "parallelize",
     "per_sample",
     "recompute",
     "reshard",

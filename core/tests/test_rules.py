@@ -120,13 +120,18 @@ CASES = [
     ("index_select index_add index_copy", lambda a, i, b: [a.index_select(1, i), a.index_add(1, i, b), a.index_copy(1, i, b)], x(5, 4), torch.tensor([3, 0, 1]), x(5, 3)),
     ("index", lambda a, i, j: [a[:, i], a[i, :, j], a[:, i, j]], x(5, 3, 3), ids(3, 5, 1), ids(3, 2)),
     ("gather", lambda a, j: [a[torch.arange(5), j], a[torch.arange(5)[:, None], j[None, :2]]], x(5, 3, 2), ids(6, 5) - 3),
+    ("gru rnn_tanh rnn_relu", lambda a, h, *w: [torch.gru(a, h, w, False, 1, 0.0, True, False, False)[0], *(step(a, h, [one[:2] for one in w], False, 1, 0.0, True, False, False)[0] for step in (torch.rnn_tanh, torch.rnn_relu))], x(2, 5, 3), x(1, 5, 2), x(6, 3), x(6, 2)),
+    ("lstm", lambda a, h, c, *w: torch.lstm(a, (h, c), w, False, 1, 0.0, True, False, True), x(5, 2, 3), x(1, 5, 2), x(1, 5, 2), x(8, 3), x(8, 2)),
 ]  # fmt: skip
 
 # These draw random numbers (test_randomness.py), or only the compiler inserts them.
 TESTED_ELSEWHERE = "native_dropout bernoulli uniform normal_functional exponential rand_like randn_like randint_like rand randn randint clone"
 
 
-@pytest.mark.parametrize("case", CASES, ids=[case[0].split()[0] for case in CASES])
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, id=case[0].split()[0], marks=[pytest.mark.sweep] * (i % 3 > 0)) for i, case in enumerate(CASES)],
+)
 def test_every_split_equals_pytorch(case):
     kinds, function, *tensors = case
     assert check_rules(function, *tensors) >= {f"aten.{kind}" for kind in kinds.split()}

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +14,22 @@ import torch
 from meshpass._torch import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from meshpass.errors import BatchError
 
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+
+
+class Alone(NamedTuple):
+    """A batch that is one tensor."""
+
+    tensor: torch.Tensor
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The tensors of a batch, with the structure and constants around them."""
+    """The tensors of a batch, with the structure and constants around them.
+
+    Attributes:
+        with_gradient: the positions of the tensors whose gradients the caller wants.
+    """
 
     tensors: tuple[torch.Tensor, ...]
     names: tuple[str, ...]
@@ -28,16 +38,19 @@ class Batch:
     _structure: TreeSpec
     _real: tuple[torch.Tensor, ...] = ()
     _rows: tuple[bool, ...] = ()
+    with_gradient: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, batch: Any, keywords: tuple[Collection[str], bool] = ((), True)) -> Batch:
         """Read a tensor, a sequence or a mapping. `keywords` are the model's, as `CapturedModule` has them."""
+        if isinstance(batch, Batch):
+            return batch
         if isinstance(batch, torch.Tensor):
-            batch = (batch,)
+            batch = Alone(batch)
         elif isinstance(batch, Mapping):
             batch = _as_forward_sees(batch, *keywords)
         elif isinstance(batch, list | tuple):
-            batch = tuple(batch)
+            batch = batch if isinstance(batch, Alone) else tuple(batch)
         else:
             raise BatchError(f"A {type(batch).__name__} is not a batch.\n  Pass a tuple or a mapping of tensors.")
         leaves, structure = tree_flatten(batch, is_leaf=_is_sequence_of_constants)
@@ -119,7 +132,7 @@ class Batch:
     def signature(self, sizes: bool = True) -> Hashable:
         """Its structure, dtypes and sizes, or all but the sizes. It is equal across processes for like batches."""
         types = tuple((tuple(t.shape) if sizes else t.ndim, t.dtype) for t in self.tensors)
-        return types, self._keys, str(self._structure)
+        return types, self._keys, str(self._structure), self.with_gradient
 
     def comparable(self, keys: Collection[str]) -> list[tuple[str, Hashable]]:
         """These constants, in a form that is equal across processes for equal ones."""
@@ -148,7 +161,7 @@ def _as_forward_sees(batch: Mapping[Any, Any], named: Collection[str], takes_oth
 def _is_sequence_of_constants(item: Any) -> bool:
     if type(item) not in (list, tuple) or not item or isinstance(item[0], torch.Tensor):
         return False
-    return all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(item))
+    return all(isinstance(leaf, PLAIN) for leaf in tree_leaves(item))
 
 
 def _check_leaf(leaf: Any) -> None:
@@ -157,7 +170,7 @@ def _check_leaf(leaf: Any) -> None:
     if isinstance(leaf, torch.Tensor):
         if leaf.layout != torch.strided or leaf.is_nested:
             raise BatchError("The batch holds a sparse or nested tensor.\n  Pass a dense one, padded if need be.")
-    elif not isinstance(leaf, _PLAIN):
+    elif not isinstance(leaf, PLAIN):
         inside = leaf.values() if isinstance(leaf, Mapping) else getattr(leaf, "__dict__", {}).values()
         if any(isinstance(entry, torch.Tensor) for entry in inside):
             raise BatchError(
@@ -167,7 +180,7 @@ def _check_leaf(leaf: Any) -> None:
 
 
 def _constant_key(leaf: Any) -> Hashable:
-    if isinstance(leaf, _PLAIN):
+    if isinstance(leaf, PLAIN):
         return repr(leaf)
     try:
         return pickle.dumps(leaf)

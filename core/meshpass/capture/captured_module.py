@@ -80,7 +80,11 @@ class CapturedModule:
 
     Attributes:
         aliased: by id, the plain attributes that are views of a parameter, each named with that parameter.
+        keeps_gradients: a tensor that forward leaves in an attribute stays differentiable.
+        is_surveyed: the model's `state_dict` is being called for Meshpass's own use, so that no hook should gather.
     """
+
+    keeps_gradients = is_surveyed = False
 
     def __init__(self, model: nn.Module, loss: Callable[..., Any] | None) -> None:
         if not isinstance(model, nn.Module):
@@ -217,8 +221,24 @@ class CapturedModule:
         hollow = self.hollow()
         names = {storage_id(tensor): name for name, tensor in hollow.items()}
         with self.holding(hollow):
-            found = self.model.state_dict()
+            found = self.state_as_held()
         return {key: names.get(storage_id(t)) if isinstance(t, torch.Tensor) else None for key, t in found.items()}
+
+    def state_as_held(self, keep_vars: bool = False) -> dict[str, Any]:
+        """The model's state dict, of the tensors that it holds now."""
+        self.is_surveyed = True
+        try:
+            return self.model.state_dict(keep_vars=keep_vars)
+        finally:
+            self.is_surveyed = False
+
+    def synchronised_norms(self) -> set[str]:
+        """The paths of the batch norms that ask for the statistics of all ranks."""
+        norms = {path: one for one, path in self.modules.items() if isinstance(one, nn.SyncBatchNorm) and one.training}
+        for path, norm in norms.items():
+            if norm.process_group is not None and norm.process_group.size() != torch.distributed.get_world_size():
+                raise CaptureError(f"{path} has a process group of its own.\n  Leave it out, to use all data ranks.")
+        return set(norms)
 
     def hollow(self) -> dict[str, torch.Tensor]:
         """A meta stand-in for each tensor."""
@@ -256,11 +276,17 @@ class CapturedModule:
             except Exception as error:
                 vars(error)["raised_in"] = f"the loss {self.loss_name}"
                 raise
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-            found = f"{loss.dtype}{list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            remedy = "Reduce it with mean or sum" if self.loss else "Pass a loss to the Engine, or labels to the model"
-            raise CaptureError(f"The loss is {found}, not one floating-point number.\n  {remedy}.")
-        return loss.reshape(())
+        return as_loss(
+            loss, "Reduce it with mean or sum" if self.loss else "Pass a loss to the Engine, or labels to the model"
+        )
+
+
+def as_loss(loss: Any, remedy: str) -> torch.Tensor:
+    """It as a 0-d tensor, if it is one floating-point number."""
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+        found = f"{loss.dtype}{list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise CaptureError(f"The loss is {found}, not one floating-point number.\n  {remedy}.")
+    return loss.reshape(())
 
 
 def _weights_by_memory(modules: Iterable[tuple[str, nn.Module]]) -> dict[int, str]:

@@ -95,7 +95,7 @@ def export(
             stand_ins[name] = with_hooks_of(real[name], stand_ins[name], name, recording)
             names[id(stand_ins[name])] = name
         with subject.holding(stand_ins), ExitStack() as stack:
-            observer = Observer(subject.roots(constants), names, opened, recording.device)
+            observer = Observer(subject.roots(constants), names, opened, recording.device, subject.keeps_gradients)
             pairs = [(real[name], stand_ins[name]) for name in real]
             tracer = Tracer(recording, observer, pairs, subject.aliased, examples, islands)
             scopes = Scopes(tracer, observer, subject, islands)
@@ -116,7 +116,9 @@ def export(
             if not isinstance(now[name], torch.Tensor):
                 raise CaptureError(f"forward sets {name} to {now[name]!r}.\n  Keep it a tensor of one shape.")
         kept = made.assumptions.writes.kept
-        results |= recording.fetched | {name: tensor.detach().clone() for name, tensor in kept.items()}
+        results |= recording.fetched | {
+            name: (tensor if subject.keeps_gradients else tensor.detach()).clone() for name, tensor in kept.items()
+        }
         kept.clear()
         made.results += results
         return [*results.values(), *(now[name] for name in made.rebound)]
@@ -127,7 +129,7 @@ def export(
     # Fresh fakes: export would merge a tensor that is passed twice, as in `labels=input_ids`.
     with FakeTensorMode(allow_non_fake_inputs=True):
         states = [fake(entry.tensor).requires_grad_(name in trainable) for name, entry in subject.tensors.items()]
-        inputs = [fake(tensor) for tensor in batch.tensors]
+        inputs = [fake(tensor).requires_grad_(i in batch.with_gradient) for i, tensor in enumerate(batch.tensors)]
     dims = [{dim: Dim.AUTO for i, dim in open_dims if i == position} or None for position in range(len(inputs))]
     dynamic = ([None] * len(states), dims) if open_dims else None
     token = current.set(recording)

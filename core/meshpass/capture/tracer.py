@@ -22,6 +22,7 @@ from meshpass._torch import (
     intercepted_functions,
     intercepted_modules,
     is_in_function_forward,
+    plain_sync_batch_norm,
     storage_id,
     version,
 )
@@ -301,6 +302,7 @@ def tracing(tracer: Tracer, call_module: Callable[..., Any]) -> Iterator[None]:
         patch.multiple(torch.autocast, __enter__=enter_autocast, __exit__=leave_autocast),
         patch.object(torch.Tensor, "__iter__", lambda tensor: tracer.rows_of(tensor) or iterate(tensor)),
         counted_momentum(),
+        plain_sync_batch_norm(),
         checkpoint_regions(recording.recompute_region),
         intercepted_functions(tracer.apply_function, tracer.is_in_model_code),
         torch.fx.traceback.preserve_node_meta(),

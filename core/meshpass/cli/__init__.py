@@ -38,7 +38,7 @@ def build_app() -> typer.Typer:
 
 
 def _name(command: Callable[..., None]) -> str:
-    return command.__name__.replace("_", "-")
+    return command.__name__.removesuffix("_").replace("_", "-")
 
 
 def _plugin_commands(taken: Collection[str], available: Collection[PluginInfo]) -> dict[str, Callable[..., None]]:

@@ -7,7 +7,7 @@ import itertools
 import linecache
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -85,6 +85,7 @@ class Runtime:
         self.first_micro = 0
         self.states: Mapping[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
+        self.cotangents: Mapping[str, torch.Tensor | None] = {}
         self.unwaited: list[Pending] = []
         self.held: list[tuple[Transfer, Pending]] | None = None
         self._totals: dict[str, torch.Tensor] = {}
@@ -220,6 +221,13 @@ class Runtime:
     def output(self, name: str, tensor: torch.Tensor) -> None:
         self.outputs[name] = self.copy(tensor)
 
+    def give(self, name: str, tensor: torch.Tensor) -> None:
+        self.outputs[name] = tensor
+
+    def cotangent(self, name: str, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        given = self.cotangents.get(name)
+        return self.full(shape, 0, dtype) if given is None else given.to(self.device, dtype).reshape(shape).contiguous()
+
     def square_sum(self, tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         if self.device.type == "cpu" and all(tensor.dtype == dtype for tensor in tensors):
             # On a CPU, a dot product is several times faster than a norm.
@@ -326,15 +334,22 @@ class Executable:
         self._schedule = [(e.jobs, True) if isinstance(e, Exchange) else ((e,), False) for e in program.schedule]
         self._last_run = {job.name: job for job in program.jobs}
 
-    def run(self, shared: dict[str, Any], frames: list[dict[str, Any]], ends_step: bool) -> bool:
-        """Run the schedule on these inputs, and return whether that went to its end.
+    def position_of(self, jobs: Collection[str]) -> int:
+        """Where in the schedule the first of these jobs stands, or else the schedule's length."""
+        found = (i for i, (some, _) in enumerate(self._schedule) if any(job.name in jobs for job in some))
+        return next(found, len(self._schedule))
+
+    def run(
+        self, shared: dict[str, Any], frames: list[dict[str, Any]], ends_step: bool, part: slice = slice(None)
+    ) -> bool:
+        """Run the schedule, or a part of it, on these inputs, and return whether that went to its end.
 
         Only the segment that ends the step runs its `AFTER` ops.
         """
         runtime, goes_on = self._runtime, True
         try:
             with torch.no_grad(), contextlib.nullcontext() if self._code.uses_autograd else below_autograd():
-                for jobs, batched in self._schedule:
+                for jobs, batched in self._schedule[part]:
                     runtime.held = [] if batched else None
                     for job in jobs:
                         last = ends_step and self._last_run[job.name] is job

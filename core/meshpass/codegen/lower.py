@@ -149,6 +149,15 @@ class _Lowering:
         self.emit(op, Intrinsic.OUTPUT, [name, *self._operands(op)], [], True)
         return []
 
+    def _give(self, op: Op) -> list[Var]:
+        given = self._owned(op, op["value"])  # The caller may write to it.
+        self.emit(op, Intrinsic.GIVE, [op["name"], given], [], True)
+        return [self.emit(op, Intrinsic.FULL, [(), 0, op.result.dtype], self.dense(op.result))]
+
+    def _cotangent(self, op: Op) -> list[Var]:
+        args = [op["name"], op.result.local_shape(self.rank), op.result.dtype]
+        return [self.emit(op, Intrinsic.COTANGENT, args, self.dense(op.result, Memory(borrowed=True)), True)]
+
     def _write_state(self, op: Op) -> list[Var]:
         self.emit(
             op, Intrinsic.STORE if op in self._written_in_place else Intrinsic.COPY_INTO, self._operands(op), [], True

@@ -29,6 +29,7 @@ class BatchForm:
         data_ranks: how many ranks each micro-batch is split over.
         in_any_order: the micro-batches add up exactly, so it does not matter which samples make up each.
         fewest: if the shapes are those of a rank's own share, the samples of the smallest share.
+        is_as_joined: a share was captured as if it had several samples.
         compiled_for: the samples of the batch at hand.
     """
 
@@ -40,6 +41,7 @@ class BatchForm:
     fewest: int | None = None
     in_any_order: bool = True
     compiled_for: int = 0
+    is_as_joined: bool = True
 
     @property
     def samples(self) -> Any:
@@ -81,7 +83,8 @@ class BatchForm:
             return None
         values: dict[int, Values] = {m: self.symbols.on_rank({**given, MICRO: m}, rank) for m in set(cuts)}
         # The model's Python was run as on the joined batch, so a share of one sample is no special case.
-        as_joined = [self.samples.formula.name, MICRO] if fewest and self.samples != typical(self.samples) else []
+        is_padded = fewest and self.is_as_joined
+        as_joined = [self.samples.formula.name, MICRO] if is_padded and self.samples != typical(self.samples) else []
         if not all(self.symbols.hold({**one, **{n: max(one[n], 2) for n in as_joined}}) for one in values.values()):
             return None
         parts = (cuts[: counts[0]], cuts[counts[0] :])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from meshpass.compiler.gradient_flow import micro_loss, needing_gradient
+from meshpass.compiler.gradient_flow import GIVEN_AS, micro_loss, needing_gradient
 from meshpass.errors import CompileError
 from meshpass.ir import Builder, Op, OpDist, Phase, Program, Role, State, Value
 from meshpass.layout import DistAttr, Partial, Placement, ProcessMesh, Replicate, Shard
@@ -43,6 +43,9 @@ def differentiate(program: Program, total_layouts: Mapping[str, DistAttr]) -> di
     for op in reversed(ops):
         builder = base.like(op, role=Role.BACKWARD, phase=Phase.MICRO)
         arriving = [terms.pop(value, {}) for value in op.results]
+        if GIVEN_AS in op.tags and op.kind == "to_local":
+            _give(builder, op, arriving[0])
+            continue
         passing = _passing_axes(op, arriving, op.results[0] in from_batch)
         cotangents = [
             _total(builder, given, _dual(dist, passing)) if given else None
@@ -56,6 +59,14 @@ def differentiate(program: Program, total_layouts: Mapping[str, DistAttr]) -> di
                 state = parameters[value]
                 gradients[state.name] = _parameter_gradient(builder, state, terms.pop(value), total_layouts)
     return gradients
+
+
+def _give(builder: Builder, entry: Op, terms: Terms) -> None:
+    """Hand the caller the gradient of an input, as this rank's own full tensor."""
+    dist = entry.result.layout
+    own = DistAttr(dist.mesh, {axis: dist[axis] for axis in dist.per_rank_axes})
+    gradient, name = _total(builder, terms, own), entry.tags[GIVEN_AS]
+    builder.create("give", [((), torch.float32, own)], own.mesh, value=gradient, name=name)
 
 
 def _dual(dist: DistAttr, partial_axes: Iterable[str]) -> DistAttr:

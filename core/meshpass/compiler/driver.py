@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from meshpass.capture import Batch, Capture, Captured, Capturer, Task
+from meshpass.capture.called_module import CALLEE
 from meshpass.capture.captured_module import OutputForm
 from meshpass.compiler.annotate import apply_annotations, check_meshes
 from meshpass.compiler.batch_form import BatchForm
@@ -22,6 +23,16 @@ from meshpass.compiler.exact_random import make_draws_exact
 from meshpass.compiler.garbage import collector_paused
 from meshpass.compiler.grouped_heads import group_repeated_heads
 from meshpass.compiler.history import History
+from meshpass.compiler.lending import (
+    Caller,
+    Lent,
+    add_any_loss,
+    can_pause,
+    leave_update_to_caller,
+    lend_outputs,
+    put_off_refreshing,
+)
+from meshpass.compiler.loss_terms import report_loss_terms
 from meshpass.compiler.micro_batches import ExactSplit, as_averaged, as_one_micro_batch, check_early
 from meshpass.compiler.partition import RankClass
 from meshpass.compiler.pass_runner import Passes, settle
@@ -45,6 +56,7 @@ class Request:
         shapes: those of the batch, with a symbolic size for each dim that may be another in later steps.
         fewest: if the batch is a rank's own share, to be computed at its own size: the samples of the smallest share.
         averages: the shares' results are simply averaged.
+        caller: if the loss is the caller's eager code, what that does with the share's outputs.
     """
 
     capturer: Capturer
@@ -60,6 +72,8 @@ class Request:
     shapes: Sequence[Shape] | None = None
     fewest: int | None = None
     averages: bool = False
+    caller: Caller | None = None
+    whole_parameters: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -82,6 +96,7 @@ class Compiled:
     Attributes:
         form: the batches that it takes.
         alone: the op for whose sake each rank's share is computed alone, if the shares differ in shape.
+        lent: the outputs, if the request had a caller.
         static: compiles the same step for the batch at hand, without symbolic sizes.
         mixing_op: the op for whose sake micro-batches are averaged rather than summed exactly.
         without_rule: the ops that run on full operands for want of a rule.
@@ -104,6 +119,7 @@ class Compiled:
     context: Context | None = None
     alone: Op | None = None
     static: Callable[[], Compiled] | None = None
+    lent: Lent | None = None
 
 
 @collector_paused()
@@ -113,6 +129,7 @@ def compile_step(request: Request) -> Compiled:
     data_ranks = 1 if request.fewest else math.prod(map(request.mesh.size, data_axes_of(request.strategy)))
     shapes, steps = request.shapes or batch.shapes, request.strategy.accumulate_steps
     form = BatchForm(shapes, batch.per_sample, steps, data_ranks, whole.symbols, request.fewest, True, batch.size)
+    form.is_as_joined = request.caller is None
     compiled = Compiled(form, output=whole.output, decisions=dict(request.decisions), captures=[whole.source])
     if request.shapes:
         compiled.static = partial(compile_step, replace(request, shapes=None, batch=batch.hollow()))
@@ -129,29 +146,36 @@ def compile_step(request: Request) -> Compiled:
     has_branches = bool(whole.source.export.recording.branches)
     context = Context(strategy, rules, request.device, compiled.notes, compiled.decisions, has_branches)
     compiled.context = context
+    is_part = any(key.startswith(CALLEE) for key in batch.constants)
     history = compiled.history = History(request.record_passes)
     passes = Passes(context, history)
     compiled.passes = passes.names
-    compiled.alone = _prepare(request, whole, passes)
+    compiled.alone, compiled.lent = _prepare(request, whole, passes)
     build = _micro_batch_builder(request, whole, passes, compiled)
     # What a later segment must do as the first did: where states are stored and how sums lie.
     layouts: dict[str, DistAttr] = {}
     for samples, count in form.runs():
         program = build(samples)
         program.micro_batches, program.needs_whole_update = count, request.needs_whole_update
+        program.whole_parameters = request.whole_parameters
         _lay_out_inputs(program, request)
         history.note("micro-batches", program)
         _rewrite_forward(program, passes, layouts)
-        if request.task == "train" and not compiled.segments and passes.are_all:
+        if request.caller is not None and not can_pause(program):
+            return compile_step(replace(request, caller=replace(request.caller, runs_ahead=True)))
+        if request.task == "train" and not compiled.segments and passes.are_all and not is_part:
             _check_axes_are_used(program)
         if not compiled.segments:
             compiled.without_rule = [
                 op for op in program.ops if op.operands and op.results and context.rules.rule(op) is None
             ]
-        _append_backward(program, passes, layouts, bool(request.trainable))
+        trains = bool(request.trainable if compiled.lent is None else compiled.lent.differentiated)
+        _append_backward(program, passes, layouts, trains, request.caller is not None)
         if request.fewest is not None:
             require_alike_across_shares(program)
         compiled.segments.append(Segment(program, passes.partition(program), samples))
+        if request.caller is not None:
+            put_off_refreshing(compiled.segments[-1].classes)
         history.is_on = False
     _check_segments_agree(compiled.segments)
     return compiled
@@ -180,7 +204,7 @@ def draft_step(request: Request, without: Collection[str]) -> Draft:
     _prepare(request, captured, passes)
     mixing_op = SampleFlow(program, rules, request.batch.size, request.batch.per_sample).mixing_op()
     as_one_micro_batch(program)
-    program.needs_whole_update = request.needs_whole_update
+    program.needs_whole_update, program.whole_parameters = request.needs_whole_update, request.whole_parameters
     _lay_out_inputs(program, request)
     passes.run_pre(program, "forward")
     is_annotated = bool(captured.reads_mesh or captured.layouts or strategy.annotate)
@@ -192,11 +216,15 @@ def _capture(request: Request, batch: Batch, shapes: Sequence[Shape] | None = No
     return request.capturer.capture(batch, request.task, request.trainable, records, shapes, marked)
 
 
-def _prepare(request: Request, captured: Captured, passes: Passes) -> Op | None:
-    """Apply the annotations and the capture passes. Returns the op, if any, that keeps shares from adding up."""
+def _prepare(request: Request, captured: Captured, passes: Passes) -> tuple[Op | None, Lent | None]:
+    """Apply the annotations and the capture passes. Returns `Compiled.alone` and `Compiled.lent`."""
     program, strategy = captured.program, passes.context.strategy
     program.use_records(records_of(strategy))
     program.data_axes = data_axes_of(strategy)
+    if request.task == "train" and request.caller is None and "loss" not in program.outputs:
+        add_any_loss(program)
+    if request.task in ("evaluate", "measure"):
+        report_loss_terms(program)
     aliases = {name: entry.aliases for name, entry in request.capturer.subject.tensors.items()}
     strict = request.task == "train" and _HAS_TRAINED not in request.decisions
     apply_annotations(captured, request.strategy.annotate, aliases, strict)
@@ -209,11 +237,15 @@ def _prepare(request: Request, captured: Captured, passes: Passes) -> Op | None:
     passes.run_pre(program, "capture")
     program.states = {name: state for name, state in program.states.items() if state.value.users}
     check_meshes(program)
+    rules, batch = passes.context.rules, request.batch
+    if request.caller is not None:
+        caller = replace(request.caller, runs_ahead=True) if strategy.accumulate_steps > 1 else request.caller
+        can_repeat = not (captured.source.export.assumptions.writes.changes or program.find("island"))
+        norms = request.capturer.subject.synchronised_norms()
+        return None, lend_outputs(program, rules, samples, caller, batch.with_gradient, norms, can_repeat)
     if request.fewest is None:
-        return None
-    return compute_shares_apart(
-        program, passes.context.rules, samples, request.batch.has_only_samples, request.averages
-    )
+        return None, None
+    return compute_shares_apart(program, rules, samples, batch.has_only_samples, request.averages), None
 
 
 def _with_requested_sections(strategy: Strategy, captured: Captured, warnings: list[str]) -> Strategy:
@@ -293,13 +325,17 @@ def _rewrite_forward(program: Program, passes: Passes, layouts: dict[str, DistAt
     layouts |= {f"state:{name}": state.value.layout for name, state in program.states.items()}
 
 
-def _append_backward(program: Program, passes: Passes, layouts: dict[str, DistAttr], trains: bool) -> None:
-    if trains:
-        append_update(program, differentiate(program, layouts), passes.context.strategy.max_grad_norm)
+def _append_backward(
+    program: Program, passes: Passes, layouts: dict[str, DistAttr], trains: bool, is_lent: bool
+) -> None:
+    if trains and (gradients := differentiate(program, layouts)):
+        append_update(program, gradients, None if is_lent else passes.context.strategy.max_grad_norm)
     layouts |= {op["key"]: op.result.layout for op in program.find("accumulate")}
     settle(program, passes.context)
     passes.history.note("differentiate", program)
     passes.run_pre(program, "step")
+    if is_lent:
+        leave_update_to_caller(program)
     expand_grad_norm(program)
     settle(program, passes.context)
     passes.history.note("gradient norm", program)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from meshpass.ir import Program, Role, Value
 from meshpass.ops import differentiable_results
 
+GIVEN_AS = "gradient.given_as"
+"""The tag of an op whose result's gradient the caller wants, under this name."""
+
 
 def micro_loss(program: Program) -> Value:
     """One micro-batch's term of the loss."""
@@ -12,18 +15,32 @@ def micro_loss(program: Program) -> Value:
     return term
 
 
-def needing_gradient(program: Program) -> set[Value]:
-    """The values on a differentiable path from a trainable parameter to the loss."""
-    reached = {state.value for state in program.states.values() if state.trainable}
-    if not reached:  # A program that only predicts has no loss.
-        return set()
-    ops = [op for op in program.ops if op.role is Role.FORWARD and op.results]
-    for op in ops:
-        if wrt := tuple(i for i, value in enumerate(op.operands) if value in reached):
+def sources_of_gradient(program: Program) -> dict[Value, str]:
+    """The trainable parameters, and the inputs that need a gradient, each with its name."""
+    inputs = {op.result: op.tags[GIVEN_AS] for op in program.find("to_local") if GIVEN_AS in op.tags}
+    return {state.value: name for name, state in program.states.items() if state.trainable} | inputs
+
+
+def carrying_gradient(program: Program) -> set[Value]:
+    """The values from which a differentiable path leads back to one of those."""
+    reached = set(sources_of_gradient(program))
+    for op in program.ops if reached else ():
+        if (
+            op.role is Role.FORWARD
+            and op.results
+            and (wrt := tuple(i for i, v in enumerate(op.operands) if v in reached))
+        ):
             carries = differentiable_results(op, wrt)
             reached.update(value for value, carried in zip(op.results, carries, strict=True) if carried)
+    return reached
+
+
+def needing_gradient(program: Program) -> set[Value]:
+    """Those of them that lead on to the loss."""
+    if not (reached := carrying_gradient(program)):  # A program that only predicts has no loss.
+        return set()
     needed = {micro_loss(program)} & reached
-    for op in reversed(ops):
-        if not needed.isdisjoint(op.results):
+    for op in reversed(program.ops):
+        if op.role is Role.FORWARD and not needed.isdisjoint(op.results):
             needed.update(value for value in op.operands if value in reached)
     return needed

@@ -22,7 +22,7 @@ Form = Shard | Partial | Phase
 
 
 def as_one_micro_batch(program: Program) -> None:
-    """Set the phases of a program that runs on its whole batch at once."""
+    """Set the phases of a program that runs on its whole batch at once. One that pauses reports before it does."""
     for entry in program.inputs:
         entry.phase = Phase.BEFORE
     # Totals of the batch alone go first, so that their reduction is over by the time the loss needs it.
@@ -33,8 +33,10 @@ def as_one_micro_batch(program: Program) -> None:
     totals = [op.result for op in program.find("aten.sum") if op.result.numel == 1 and op.result not in not_early]
     for op in program.upstream(totals):
         op.phase = Phase.BEFORE
+    pauses = bool(program.find("give"))
     for op in program.find("output"):
-        _report(op, Builder(program).before(op), op["value"])
+        if op["name"] == "loss" or not pauses:
+            _report(op, Builder(program).before(op), op["value"])
 
 
 def check_early(program: Program) -> None:
@@ -44,7 +46,7 @@ def check_early(program: Program) -> None:
     checks = [op for op in program.find("output") if op["name"].startswith(CHECK)]
     late = program.downstream(varying + [v for op in program.ops if op.is_random for v in op.results]) if checks else ()
     for output in (op for op in checks if op["value"] not in late):
-        if (total := output["value"].producer).kind == "accumulate":
+        if (total := output["value"].producer) is not None and total.kind == "accumulate":
             output.set_args(value=total["value"])
             program.erase(total)
         for op in (*program.upstream([output["value"]]), output):

@@ -21,7 +21,7 @@ def append_update(program: Program, gradients: Mapping[str, Value], max_grad_nor
     targets = {name: program.states[name] for name in gradients}
     if program.needs_whole_update:
         for name, state in targets.items():
-            if state.value.dist != everywhere:
+            if state.value.dist != everywhere and name in (program.whole_parameters or targets):
                 targets[name] = program.add_state(f"whole:{name}", everywhere, copy_of=state)
     values = list(gradients.values())
     dtype = reduce(torch.promote_types, (value.tensor_dtype for value in values), torch.float32).to_real()

@@ -40,6 +40,8 @@ class OptimizerCost:
         """The cost under the settings of its largest group, or None if a copy of it cannot take a step."""
         if optimizer is None:
             return cls()
+        members: list[torch.optim.Optimizer] = getattr(optimizer, "members", [optimizer])
+        optimizer = max(members, key=lambda one: sum(p.numel() for group in one.param_groups for p in group["params"]))
         group = max(optimizer.param_groups, key=lambda group: len(group["params"]))
         try:
             with torch.device("cpu"), torch.random.fork_rng([]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from meshpass import errors
+from meshpass._torch import prefixed_store
 from meshpass.distributed.collectives import as_bytes
 from meshpass.distributed.communicator import Communicator
 from meshpass.distributed.simulator import SimulatedCommunicator
@@ -19,6 +21,7 @@ from meshpass.errors import BatchError, MeshpassError, RankError
 T = TypeVar("T")
 
 _SIGN_OF_LIFE_SECONDS = 0.25
+_PATIENCE_SECONDS = 20
 
 
 def digest(*items: Any) -> int:
@@ -105,8 +108,35 @@ def check_same_call(world: Communicator, call: str, numbers: Sequence[int] = ())
     return [row[1:] for row in table]
 
 
+def meet(world: Communicator, call: str, timeout: float, why: str, remedy: str) -> None:
+    """`check_same_call`, for what scripts often do on rank 0 alone while the others wait in a barrier of their own.
+
+    Rank 0 gives up if no other comes soon. The others wait for it as usual, since it is often busy writing a file.
+    """
+    if world.size > 1 and not isinstance(world, SimulatedCommunicator):
+        notes = prefixed_store("meshpass/meetings")
+        if world.rank:
+            notes.add("arrived", 1)
+        else:
+            expected, deadline = (
+                notes.add("met", 0) * (world.size - 1) + 1,
+                time.monotonic() + min(timeout / 2, _PATIENCE_SECONDS),
+            )
+            while notes.add("arrived", 0) < expected:
+                if time.monotonic() > deadline:
+                    raise RankError(f"{why}, so every rank has to take part, and only rank 0 does.\n  {remedy}")
+                time.sleep(0.005)
+            notes.add("met", 1)
+    try:
+        check_same_call(world, call)
+    except RankError as error:
+        raise RankError(f"{why}, so every rank has to take part. {str(error).splitlines()[0]}\n  {remedy}") from None
+
+
 _CALLS = (
     *(f"{task}{local}" for task in ("train", "evaluate", "measure", "predict") for local in ("", " (local=True)")),
     *("Engine", "state_dict", "gathered", "the end of gathered", "save", "load", "fit", "profile", "resolve"),
-    *("the optimizer's hooks", "the end of the data"),
+    *("the optimizer's hooks", "the end of the data", "backward", "optimizer.step", "a late output"),
+    *("a use of sharded gradients", "backward through a use of a parameter outside the model"),
+    *("an Engine that shares modules", "reading each rank's data", "using"),
 )

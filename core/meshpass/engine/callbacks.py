@@ -36,7 +36,7 @@ class Callback:
         """After each update. Reading the tensors in `state.engine.logs` waits for the device."""
 
     def on_log(self, state: FitState, logs: Mapping[str, float]) -> None:
-        """Every `log_freq` steps, with the last step's numbers, `lr` and `samples_per_second`."""
+        """Every `log_freq` steps, with the last step's numbers, `lr`, the rates a second, `mfu` and `peak_memory`."""
 
     def on_evaluate(self, state: FitState, results: Mapping[str, Any]) -> None:
         """After each evaluation of `valid_data`."""
@@ -56,7 +56,22 @@ class Callback:
         vars(self).update(saved)
 
 
-class EarlyStopping(Callback):
+class _Monitor(Callback):
+    def __init__(self, monitor: str, mode: Literal["min", "max"], min_delta: float) -> None:
+        self.monitor, self.mode, self.min_delta = monitor, mode, min_delta
+        self.best = math.inf if mode == "min" else -math.inf
+
+    def _has_improved(self, results: Mapping[str, Any]) -> bool:
+        name = self.monitor if self.monitor in results else self.monitor.removeprefix("val_")
+        if name not in results:
+            raise MeshpassError(f"Evaluation reports no {self.monitor!r}.\n  {suggest(self.monitor, results)}")
+        value = float(results[name])
+        improved = value < self.best - self.min_delta if self.mode == "min" else value > self.best + self.min_delta
+        self.best = value if improved else self.best
+        return improved
+
+
+class EarlyStopping(_Monitor):
     """Stops when `patience` evaluations in a row have not improved `monitor` by more than `min_delta`."""
 
     def __init__(
@@ -64,49 +79,41 @@ class EarlyStopping(Callback):
     ) -> None:
         if mode not in ("min", "max") or patience < 1:
             raise MeshpassError(f"mode is {mode!r} and patience {patience}.\n  Use 'min' or 'max', and at least 1.")
-        self.monitor, self.patience, self.mode, self.min_delta = monitor, patience, mode, min_delta
-        self.best, self.waited = math.inf if mode == "min" else -math.inf, 0
+        super().__init__(monitor, mode, min_delta)
+        self.patience, self.waited = patience, 0
 
     def on_evaluate(self, state: FitState, results: Mapping[str, Any]) -> None:
-        name = self.monitor if self.monitor in results else self.monitor.removeprefix("val_")
-        if name not in results:
-            raise MeshpassError(f"Evaluation reports no {self.monitor!r}.\n  {suggest(self.monitor, results)}")
-        value = float(results[name])
-        improved = value < self.best - self.min_delta if self.mode == "min" else value > self.best + self.min_delta
-        self.best, self.waited = (value, 0) if improved else (self.best, self.waited + 1)
+        self.waited = 0 if self._has_improved(results) else self.waited + 1
         state.stop |= self.waited >= self.patience
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "waited": self.waited}
 
 
-class TensorBoard(Callback):
-    """Writes, on rank 0, the logged numbers as `train/NAME` and the evaluated ones as `valid/NAME`."""
+class SaveBest(_Monitor):
+    """Saves a checkpoint to `folder` whenever `monitor` improves. Its `extra` has the step and that value.
 
-    def __init__(self, log_dir: str | os.PathLike[str]) -> None:
-        try:
-            from torch.utils.tensorboard.writer import SummaryWriter
-        except ImportError:
-            raise MeshpassError(
-                "The TensorBoard callback needs tensorboard.\n  Run `pip install tensorboard`."
-            ) from None
-        self._open = lambda: SummaryWriter(os.fspath(log_dir))
-        self._writer: Any = None
+    Example:
+        >>> engine.fit(data, 32, valid_data=valid, callbacks=[auto.SaveBest("best", "accuracy", "max")])
+    """
 
-    def _write(self, state: FitState, group: str, numbers: Mapping[str, Any]) -> None:
-        if state.rank == 0:
-            self._writer = self._writer or self._open()  # type: ignore[no-untyped-call]
-            for name, number in numbers.items():
-                if isinstance(number, int | float):
-                    self._writer.add_scalar(f"{group}/{name}", number, state.step)
-
-    def on_log(self, state: FitState, logs: Mapping[str, float]) -> None:
-        self._write(state, "train", logs)
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        monitor: str = "loss",
+        mode: Literal["min", "max"] = "min",
+        *,
+        trainable_only: bool = False,
+    ) -> None:
+        if mode not in ("min", "max"):
+            raise MeshpassError(f"mode is {mode!r}.\n  Use 'min' or 'max'.")
+        super().__init__(monitor, mode, 0.0)
+        self.folder, self.trainable_only = folder, trainable_only
 
     def on_evaluate(self, state: FitState, results: Mapping[str, Any]) -> None:
-        self._write(state, "valid", results)
+        if self._has_improved(results):
+            extra = {"step": state.step, self.monitor: self.best}
+            state.engine.save(self.folder, extra, trainable_only=self.trainable_only)
 
-    def on_end(self, state: FitState) -> None:
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best}

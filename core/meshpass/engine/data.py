@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import random
 import signal
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,20 +26,27 @@ from torch.utils.data import (
 
 from meshpass._torch import tree_flatten, tree_leaves, tree_unflatten
 from meshpass.distributed.consistency import digest
-from meshpass.errors import BatchError
+from meshpass.engine.collating import Collate, collate, keeps_rows_apart, leaves_of
+from meshpass.errors import BatchError, CheckpointError
 from meshpass.layout import chunk
+from meshpass.state.checkpoint.values import encode
 from meshpass.state.seeding import seeded
 
-Collate = Callable[[list[Any]], Any]
 _GLANCED_SAMPLES = 8
+_Job = tuple[int, Sequence[Any]]
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """One step's data: this rank's share if `local`, else the global batch."""
+    """One step's data: this rank's share if `local`, else the global batch.
+
+    Attributes:
+        whole: if shares are padded each on its own, loads the global batch, for a step that needs it after all.
+    """
 
     batch: Any
     local: bool
+    whole: Callable[[], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,17 +62,21 @@ class Loading:
 class Batches:
     """Passes over the user's data.
 
-    From a map-style dataset a rank loads just its share of each batch, unless there is a collate
-    function, which may need to see all of it. An iterable is read in full by every rank.
+    From a map-style dataset a rank loads just its share of each batch. With a collate function, which may need to
+    see all of it, that is so only if `collates_shares`. An iterable is read in full by every rank.
     `share` gives this rank's share and their number, or None while a batch is still needed to choose the mesh.
     """
 
     def __init__(self, data: Any, loading: Loading, seed: int, share: Callable[[], tuple[int, int] | None]) -> None:
+        self.stored_seed = seed
         self.seed, self._share, self._loading = seed, share, loading
         self._loader = data if isinstance(data, DataLoader) else None
         self._dataset = data if self._loader is None else data.dataset
         self._is_indexed = hasattr(self._dataset, "__getitem__") and not isinstance(self._dataset, IterableDataset)
         self._sampled_passes = 0
+        self.collates_shares = False
+        self.samples_wanted: int | None = None
+        self._resumed: Any = None
         self._first_order: list[Sequence[Any]] | None = None
         self._is_ready = loading.batch_size is None and _holds_batches(data)
         if self._loader is not None:
@@ -134,7 +147,48 @@ class Batches:
 
     def read(self, number: int, skip: int = 0) -> Iterator[Delivery]:
         """The batches of pass `number`, but for the first `skip`."""
-        return self._indexed(number, skip) if self._is_indexed else itertools.islice(self._streamed(number), skip, None)
+        if self._is_indexed:
+            return self._indexed(number, skip)
+        resumed, self._resumed, stateful = self._resumed, None, self._stateful()
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(number)
+        if not skip or resumed is None or stateful is None:
+            return itertools.islice(self._streamed(number, 0), skip, None)
+        stateful.load_state_dict(resumed)
+        return self._streamed(number, skip)
+
+    def _stateful(self) -> Any:
+        """What knows its place in a stream. Behind workers, the dataset in this process does not."""
+        candidates = [] if self._is_indexed else [self._loader, None if self._loading.num_workers else self._dataset]
+        return next((one for one in candidates if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")), None)
+
+    def stream_state(self) -> Any:
+        """The stream's own account of where it stands, or None if it has none that a checkpoint can hold."""
+        state = None if (stateful := self._stateful()) is None else stateful.state_dict()
+        try:
+            encode(state, "")
+        except CheckpointError:
+            return None
+        return state
+
+    def streams(self) -> list[Any]:
+        """What a checkpoint keeps for `resume_stream`."""
+        return [self.stream_state()]
+
+    def resume_stream(self, states: Sequence[Any]) -> None:
+        """Have the next `read` go on from one of the ranks' `stream_state`, and not read what it skips."""
+        self._resumed = states[0]
+
+    def can_collate_shares(self) -> bool:
+        """Whether the collate function treats the first samples of this rank's share each alone."""
+        function, (index, count) = self._loading.collate_fn, self._share() or (0, 1)
+        if function is None or count == 1 or not self._is_indexed or not (order := self._first_order or self._order(0)):
+            return False
+        start, stop = chunk(len(order[0]), count, index)
+        dataset, numbers = _shallow_copy(self._dataset), order[0][start : min(stop, start + _GLANCED_SAMPLES)]
+        with seeded(self.seed):
+            samples = [dataset[number] for number in (numbers if len(numbers) > 1 else order[0][:2])]
+        return len(samples) > 1 and keeps_rows_apart(function, samples)
 
     def _order(self, number: int) -> list[Sequence[Any]]:
         if self._loader is None:
@@ -146,20 +200,30 @@ class Batches:
             return self._first_order
         # A sampler may have a generator of its own, so the passes that a restart skipped are drawn too.
         for earlier in range(min(self._sampled_passes, number), number + 1):
+            if sampler := distributed_sampler(self._loader):
+                sampler.set_epoch(earlier)
             with seeded(self.seed, earlier):
                 batches: list[Sequence[Any]] = [list(batch) for batch in self._loader.batch_sampler or ()]
         self._sampled_passes = number + 1
+        if self.samples_wanted is not None and sum(map(len, batches)) > self.samples_wanted:
+            batches = [*batches[:-1], *filter(None, [batches[-1][:-1]])]
         return batches
 
     def _indexed(self, number: int, skip: int) -> Iterator[Delivery]:
-        def fetcher() -> _Fetcher:
-            return _Fetcher(self._dataset, self._loading.collate_fn, (self.seed, number), self._share() or (0, 1))
+        def whole(job: _Job) -> Any:
+            self.collates_shares = False
+            return _Fetcher(self._dataset, function, (self.seed, number), (0, 1))[job].batch
 
-        jobs = list(enumerate(self._order(number)))[skip:]
-        if self._share() is None:
-            yield from self._in_workers(fetcher(), sampler=jobs[:1])
-            del jobs[:1]
-        yield from self._in_workers(fetcher(), sampler=jobs)
+        function, jobs = self._loading.collate_fn, deque(list(enumerate(self._order(number)))[skip:])
+        while jobs:
+            way = self._share(), self.collates_shares
+            share = (way[0] if function is None or self.collates_shares else None) or (0, 1)
+            fetcher = _Fetcher(self._dataset, function, (self.seed, number), share)
+            for loaded in self._in_workers(fetcher, sampler=list(jobs)[: None if way[0] else 1]):
+                job = jobs.popleft()
+                yield replace(loaded, whole=partial(whole, job)) if loaded.local and function else loaded
+                if way[1] != self.collates_shares:
+                    break
 
     def _in_workers(self, dataset: Any, **options: Any) -> DataLoader[Any]:
         start = _WorkerStart(getattr(self._loader, "worker_init_fn", None))
@@ -170,7 +234,7 @@ class Batches:
             dataset, None, collate_fn=_as_is, num_workers=workers, worker_init_fn=start, generator=generator, **options
         )
 
-    def _streamed(self, number: int) -> Iterator[Delivery]:
+    def _streamed(self, number: int, first: int) -> Iterator[Delivery]:
         stream: Iterable[Any] = self._dataset if self._loader is None else self._loader
         if self._is_ready and self._loading.shuffle:
             stream = random.Random(digest(self.seed, number)).sample(self._dataset, len(self._dataset))
@@ -179,7 +243,7 @@ class Batches:
         with seeded(self.seed, number):
             items = iter(stream)
         size = self._loading.batch_size if self._loader is None else None
-        for position in itertools.count():
+        for position in itertools.count(first):
             with seeded(self.seed, number, position):
                 taken = list(itertools.islice(items, size or 1))
                 if not taken:
@@ -194,11 +258,11 @@ class _Fetcher(Dataset[Delivery]):
     def __init__(self, dataset: Any, collate: Collate | None, key: tuple[int, int], share: tuple[int, int]) -> None:
         self._dataset, self._collate, self._key, self._share = dataset, collate, key, share
 
-    def __getitem__(self, job: tuple[int, Sequence[Any]]) -> Delivery:
-        if self._collate is None and self._share[1] > 1:
+    def __getitem__(self, job: _Job) -> Delivery:
+        if self._share[1] > 1 and (self._collate is None or len(job[1]) >= self._share[1]):
             share = self._load(*job, local=True)
             # Entries such as text are constants of the step, so every rank needs the same ones.
-            if all(isinstance(leaf, torch.Tensor) for leaf in tree_flatten(share.batch)[0]):
+            if all(isinstance(leaf, torch.Tensor) for leaf in leaves_of(share.batch)[0]):
                 return share
         return self._load(*job, local=False)
 
@@ -226,24 +290,6 @@ class _WorkerStart:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if self.users is not None:
             self.users(worker)
-
-
-def collate(samples: list[Any]) -> Any:
-    """As torch's, but a column of lists of numbers, as a tokenized dataset has, becomes one tensor with a row each."""
-    if not isinstance(samples[0], Mapping):
-        return default_collate(samples)
-    batch = {}
-    for key, first in samples[0].items():
-        column = [sample[key] for sample in samples]
-        leaves = tree_leaves(first) if isinstance(first, list) else []
-        try:
-            is_numbers = leaves and all(isinstance(leaf, int | float) for leaf in leaves)
-            batch[key] = torch.tensor(column) if is_numbers else default_collate(column)
-        except (ValueError, RuntimeError) as error:
-            raise BatchError(
-                f"The samples' {key!r} cannot be stacked: {error}\n  Pad them, or pass a collate_fn that does."
-            ) from None
-    return batch
 
 
 def _holds_batches(data: Any) -> bool:
@@ -283,11 +329,12 @@ def _check_loader(loader: DataLoader[Any], loading: Loading) -> None:
             "A DataLoader was given together with batch_size, shuffle, collate_fn or num_workers.\n"
             "  Set them on the DataLoader, or pass its dataset."
         )
-    if any(isinstance(s, DistributedSampler) for s in (loader.sampler, getattr(loader.batch_sampler, "sampler", None))):
-        raise BatchError(
-            "The DataLoader has a DistributedSampler, which repeats or drops samples to even out the ranks.\n"
-            "  Remove it and give the global batch size: each rank will still load only its own samples."
-        )
+
+
+def distributed_sampler(data: Any) -> DistributedSampler[Any] | None:
+    """That of a DataLoader, if it has one."""
+    samplers = (data.sampler, getattr(data.batch_sampler, "sampler", None)) if isinstance(data, DataLoader) else ()
+    return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
 
 
 def _check_dataset(data: Any, loading: Loading, is_indexed: bool) -> None:

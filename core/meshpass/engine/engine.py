@@ -6,16 +6,18 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from meshpass import __version__
 from meshpass.capture import CapturedModule, Capturer, Task
+from meshpass.capture.objective import WithObjective
 from meshpass.capture.placeholders import Placeholder
 from meshpass.cost import Cluster, ClusterLike
 from meshpass.distributed import Communicator, current_world
@@ -23,14 +25,16 @@ from meshpass.distributed.consistency import all_or_none, check_same_call, diges
 from meshpass.distributed.faults import grace_seconds, reporting_faults
 from meshpass.engine import inference
 from meshpass.engine.batches import require_same_data
-from meshpass.engine.callbacks import Callback, EarlyStopping, FitState
-from meshpass.engine.data import Batches, Collate, Delivery, Loading
+from meshpass.engine.callbacks import Callback, EarlyStopping, FitState, SaveBest
+from meshpass.engine.collating import Collate
+from meshpass.engine.data import Batches, Delivery, Loading, distributed_sampler
 from meshpass.engine.fit import Fit, Position, Schedule
+from meshpass.engine.own_data import OwnBatches
 from meshpass.engine.plan import Plan
 from meshpass.engine.planning import Resolution
 from meshpass.engine.resolution import InForce
 from meshpass.engine.stepper import Stepper
-from meshpass.errors import MeshpassError, MeshpassWarning, RankError, StrategyError
+from meshpass.errors import BatchError, MeshpassError, MeshpassWarning, RankError, StrategyError
 from meshpass.hooks import BATCH_AXIS, Strategy
 from meshpass.hooks.registry import tool
 from meshpass.hooks.strategy import CoreOptions
@@ -38,7 +42,9 @@ from meshpass.state import checkpoint
 from meshpass.state.model_view import ModelView
 from meshpass.state.optimizer import LocalOptimizer
 from meshpass.state.optimizer_state import OptimizerStates
+from meshpass.state.several import members_of, one_optimizer, one_scheduler
 from meshpass.state.shards import Shards
+from meshpass.state.sharing import Keeper
 from meshpass.state.store import Store
 from meshpass.state.weights import Weights, first_values
 
@@ -52,6 +58,7 @@ def _collective(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concate
     @functools.wraps(method)
     def reporting(engine: Engine, /, *args: P.args, **kwargs: P.kwargs) -> T:
         with engine._reporting_faults():
+            engine._keeper.claim()
             return method(engine, *args, **kwargs)
 
     return reporting
@@ -61,7 +68,7 @@ def _join(options: Strategy | CoreOptions) -> Communicator:
     return current_world(options.device, options.timeout - grace_seconds(options.timeout))
 
 
-def _tell_other_ranks(error: MeshpassError) -> NoReturn:
+def tell_other_ranks(error: MeshpassError) -> NoReturn:
     """Raise an error from reading the strategy, on ranks whose own strategy was sound too."""
 
     def fail() -> NoReturn:
@@ -88,10 +95,13 @@ class Engine:
 
     Args:
         loss: called as `loss(output, labels)`. With None, the model's output or its `.loss` is the loss.
+        optimizer: one, or a list of several over different parameters.
+        objective: in place of `loss`, called as `objective(model, batch)`. It gives the loss, or a mapping with
+            `loss` whose other entries go to `logs`.
         strategy: a `Strategy`, or what one takes. It is copied. By default, data parallel over all ranks.
         metrics: a torchmetrics metric, or a list or dict of them, for `evaluate`.
-        lr_scheduler: stepped after each update.
-        weights: safetensors files or a Hugging Face folder to start from. Of a model built on the meta
+        lr_scheduler: one or a list, stepped after each update.
+        weights: safetensors files, a Hugging Face folder or a hub name to start from. Of a model built on the meta
             device, each rank reads or initialises only the shards that it will hold.
 
     Attributes:
@@ -102,8 +112,9 @@ class Engine:
         self,
         model: nn.Module,
         loss: Callable[..., torch.Tensor] | None = None,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
         *,
+        objective: Callable[[Any, Any], Any] | None = None,
         strategy: Strategy | Mapping[str, Any] | str | os.PathLike[str] | None = None,
         metrics: Any = None,
         lr_scheduler: Any = None,
@@ -115,26 +126,39 @@ class Engine:
         try:
             self._strategy = Strategy(strategy)
         except MeshpassError as error:
-            _tell_other_ranks(error)
+            tell_other_ranks(error)
         self._world = world = _join(self._strategy)
         with self._reporting_faults():
             check_same_call(world, "Engine")
-            all_or_none(world, lambda: self._take(model, loss, optimizer, metrics))
+            self._subject = all_or_none(world, lambda: self._new_subject(model, loss, objective))
+            earlier = Keeper.hand_over(self._subject, world)
+            all_or_none(world, lambda: self._take(optimizer, metrics))
             self._require_same_job()
             seed = world.gather_objects(torch.initial_seed())[0] if self._strategy.seed is None else self._strategy.seed
             sources, shards = all_or_none(world, lambda: first_values(self._subject, weights, seed)), Shards(world)
             self._store = Store(self._subject, shards, OptimizerStates(self._optimizer, shards), sources)
         self._view = ModelView(self._store)
-        capturer = Capturer(self._subject, self._in_force.mesh, world.device)
-        self._stepper = Stepper(self._store, self._view, self._in_force, capturer, seed)
+        self._keeper = Keeper(self._store, self._view, earlier)
+        self._stepper = self._new_stepper(Capturer(self._subject, self._in_force.mesh, world.device), seed)
+        self._stepper.claim = self._keeper.claim
+
+    def _new_subject(self, model: nn.Module, loss: Any, objective: Any) -> CapturedModule:
+        if objective is None:
+            return CapturedModule(model, loss)
+        if loss is not None:
+            raise MeshpassError("The Engine was given both a loss and an objective.\n  Call the loss in the objective.")
+        return WithObjective(model, objective)
+
+    def _new_stepper(self, capturer: Capturer, seed: int) -> Stepper:
+        return Stepper(self._store, self._view, self._in_force, capturer, seed)
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer | None:
+    def optimizer(self) -> Any:
         """The optimizer that the Engine was given. Its groups and state can be edited, but it cannot be replaced."""
         return self._given_optimizer
 
     @optimizer.setter
-    def optimizer(self, optimizer: torch.optim.Optimizer | None) -> None:
+    def optimizer(self, optimizer: Any) -> None:
         if optimizer is not self._given_optimizer:
             raise MeshpassError("An Engine keeps its optimizer.\n  Make a new Engine, or edit its param_groups.")
 
@@ -146,20 +170,20 @@ class Engine:
     def _reporting_faults(self) -> AbstractContextManager[None]:
         return reporting_faults(self._world.rank, self._world.size, self._strategy.timeout)
 
-    def _take(self, model: nn.Module, loss: Any, optimizer: torch.optim.Optimizer | None, metrics: Any) -> None:
-        if isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+    def _take(self, optimizer: Any, metrics: Any) -> None:
+        if any(isinstance(one, ReduceLROnPlateau) for one in members_of(one_scheduler(self.lr_scheduler))):
             raise MeshpassError("ReduceLROnPlateau needs a metric.\n  Step it in a Callback's on_evaluate instead.")
         self._metrics = inference.name_metrics(metrics)
         self._in_force = InForce(self._strategy, self._strategy.process_mesh(self._world.size))
-        self._subject = CapturedModule(model, loss)
         self._subject.refuse_unsupported()
         tensors = {name: entry.tensor for name, entry in self._subject.tensors.items()}
         for name, tensor in tensors.items():
             if isinstance(tensor, Placeholder):
                 raise MeshpassError(
-                    f"Another Engine has spread {name} over the ranks.\n  Give this one a model of its own."
+                    f"Another Engine has spread {name} over the ranks, and is gone.\n  Keep it until this one is made."
                 )
         self._subject.refuse_shared_memory()
+        optimizer = one_optimizer(optimizer)
         self._optimizer = None if optimizer is None else LocalOptimizer(optimizer, tensors)
         if self._optimizer is not None:
             self._optimizer.names()
@@ -246,11 +270,11 @@ class Engine:
         tool("profile")(self.parts, batch, local, Path(path))
         return Path(path)
 
-    def _update(self, delivery: Delivery) -> int:
-        self.logs, samples, _ = self._stepper.run(delivery.batch, "train", delivery.local)
-        if self.lr_scheduler is not None:
-            self.lr_scheduler.step()
-        return samples
+    def _update(self, delivery: Delivery) -> tuple[int, Plan]:
+        self.logs, samples, plan = self._stepper.run_loaded(delivery, "train")
+        if (scheduler := one_scheduler(self.lr_scheduler)) is not None:
+            scheduler.step()
+        return samples, plan
 
     def _data_seed(self, reader: checkpoint.Reader | None) -> int:
         """Each call of `fit` shuffles anew, unless it continues another."""
@@ -259,7 +283,7 @@ class Engine:
         start = self._stepper.runtime if reader is None else reader.manifest
         return digest(start.seed, start.steps)
 
-    def _batches(self, data: Any, loading: Loading, task: Task = "evaluate", seed: int | None = None) -> Batches:
+    def _batches(self, data: Any, loading: Loading, task: Task, local: bool | None, seed: int | None = None) -> Batches:
         def share() -> tuple[int, int] | None:
             shares = self._in_force.shares
             known = self._in_force.is_resolved(task)
@@ -267,8 +291,21 @@ class Engine:
 
         key = self._stepper.runtime.seed if seed is None else seed
         all_or_none(self._world, self._stepper.require_mesh_fits)
-        batches = all_or_none(self._world, lambda: Batches(data, loading, key, share))
-        require_same_data(self._world, batches)
+        world, has_rows = self._world, task == "predict" or (task == "evaluate" and bool(self._metrics))
+        if local or distributed_sampler(data):
+            if local is False or task == "predict":
+                raise BatchError(
+                    "The DataLoader has a DistributedSampler, but every rank has to be given the same data here.\n"
+                    "  Remove it and give the global batch size: each rank will still load only its own samples."
+                )
+            shares = self._in_force.promise_shares()
+            own = all_or_none(world, lambda: OwnBatches(data, loading, key, world, shares, task == "train", has_rows))
+            own.compare()
+            return own
+        batches = all_or_none(world, lambda: Batches(data, loading, key, share))
+        require_same_data(world, batches)
+        if local is None and not has_rows:
+            batches.collates_shares = all(world.gather_objects(all_or_none(world, batches.can_collate_shares)))
         return batches
 
     @_collective
@@ -276,8 +313,10 @@ class Engine:
         self,
         data: Any,
         batch_size: int | None = None,
-        epochs: int = 1,
+        epochs: int | None = None,
         *,
+        max_steps: int | None = None,
+        local: bool | None = None,
         steps_per_epoch: int | None = None,
         shuffle: bool | None = None,
         collate_fn: Collate | None = None,
@@ -287,6 +326,8 @@ class Engine:
         log_freq: int | None = 10,
         save_dir: str | os.PathLike[str] | None = None,
         save_freq: int | None = None,
+        save_best: str | os.PathLike[str] | None = None,
+        trainable_only: bool = False,
         resume: bool | str | os.PathLike[str] = False,
         callbacks: Sequence[Callback] = (),
     ) -> dict[str, list[Any]]:
@@ -294,20 +335,29 @@ class Engine:
 
         Args:
             batch_size: over all ranks. Leave it out for a DataLoader, or an iterable of batches.
+            epochs: by default one, or as many as `max_steps` takes.
+            max_steps: counted from the start of the run, over any resumes.
+            local: True if each data rank has data of its own, as it has behind a DistributedSampler. False to have
+                every rank collate the global batch.
             steps_per_epoch: by default one pass. Epochs go on through the data where the last one stopped.
             shuffle: by default, a map-style dataset is shuffled.
             valid_freq: in steps. By default, at the end of each epoch.
             save_freq: likewise.
+            save_best: a folder for the checkpoint with the lowest validation loss. `SaveBest` takes other measures.
+            trainable_only: checkpoints leave out frozen weights.
             log_freq: in steps. None turns the progress display off.
             resume: a checkpoint to continue from, or True for the one in `save_dir`, if there is any.
 
         Returns this call's `loss` for each step, and `val_NAME` for each evaluation.
         """
-        schedule = Schedule(epochs, steps_per_epoch, log_freq, valid_freq, save_freq)
+        epochs = 1 if epochs is None and max_steps is None else epochs
+        schedule = Schedule(epochs, steps_per_epoch, log_freq, valid_freq, save_freq, max_steps)
+        callbacks = [*callbacks, *([] if save_best is None else [SaveBest(save_best, trainable_only=trainable_only)])]
         stops_early = any(isinstance(callback, EarlyStopping) for callback in callbacks)
         for wanted, needed, names in (
             (save_freq or resume is True, save_dir, "save_freq and resume=True need save_dir"),
             (valid_freq or stops_early, valid_data, "valid_freq and EarlyStopping need valid_data"),
+            (any(isinstance(one, SaveBest) for one in callbacks), valid_data, "Saving the best needs valid_data"),
         ):
             if wanted and needed is None:
                 raise MeshpassError(f"{names}.\n  Pass it too.")
@@ -318,8 +368,14 @@ class Engine:
             exists = self._world.gather_objects(found)[0]
         reader = all_or_none(self._world, lambda: checkpoint.Reader(Path(folder))) if exists and folder else None
         loading = Loading(batch_size, shuffle, collate_fn, num_workers)
-        batches = self._batches(data, loading, "train", self._data_seed(reader))
-        valid = None if valid_data is None else self._batches(valid_data, batches.loading_for(valid_data))
+        batches = self._batches(data, loading, "train", local, self._data_seed(reader))
+        valid = (
+            None
+            if valid_data is None
+            else self._batches(
+                valid_data, batches.loading_for(valid_data), "evaluate", False if local is False else None
+            )
+        )
         loop = Fit(
             FitState(self, self._world.rank),
             self._world,
@@ -327,8 +383,10 @@ class Engine:
             schedule,
             callbacks,
             self._update,
-            None if valid is None else lambda: inference.evaluate(self._stepper, valid, self._metrics),
-            None if save_dir is None else lambda state: self._save(save_dir, None, False, state, self._own_data),
+            None if valid is None else lambda: self._evaluate(valid),
+            None
+            if save_dir is None
+            else lambda state: self._save(save_dir, None, trainable_only, state, self._own_data),
         )
         if save_dir is not None:
             checkpoint.check_saveable(Path(save_dir), self._store, self._snapshot(loop.state_dict(), None, False))
@@ -351,14 +409,29 @@ class Engine:
 
     @_collective
     def evaluate(
-        self, data: Any, batch_size: int | None = None, *, collate_fn: Collate | None = None, num_workers: int = 0
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        collate_fn: Collate | None = None,
+        num_workers: int = 0,
+        local: bool | None = None,
     ) -> dict[str, Any]:
         """The loss, the metrics and the fetched values over `data`, in eval mode, with each sample counted once.
 
-        `loss` is the mean of the batches' losses, weighted by their samples.
+        `loss` is that of all the data as one batch, where it is made of means and sums. `local` is as in `fit`.
         """
-        batches = self._batches(data, Loading(batch_size, False, collate_fn, num_workers))
-        return inference.evaluate(self._stepper, batches, self._metrics)
+        return self._evaluate(
+            self._batches(data, Loading(batch_size, False, collate_fn, num_workers), "evaluate", local)
+        )
+
+    def _evaluate(self, batches: Batches) -> dict[str, Any]:
+        with self._weights_to_evaluate():
+            return inference.evaluate(self._stepper, batches, self._metrics)
+
+    def _weights_to_evaluate(self) -> AbstractContextManager[Any]:
+        follower = self._stepper.followers.for_evaluation
+        return nullcontext() if follower is None else self.using(follower)
 
     @_collective
     def predict(
@@ -376,8 +449,9 @@ class Engine:
         One without a row for each sample is a list of the batches' tensors.
         Labels in the data are left out; say `has_labels` where the model's signature cannot tell.
         """
-        batches = self._batches(data, Loading(batch_size, False, collate_fn, num_workers))
-        return inference.predict(self._stepper, batches, has_labels)
+        batches = self._batches(data, Loading(batch_size, False, collate_fn, num_workers), "predict", None)
+        with self._weights_to_evaluate():
+            return inference.predict(self._stepper, batches, has_labels)
 
     @_collective
     def save(self, path: str | os.PathLike[str], extra: Any = None, *, trainable_only: bool = False) -> None:
@@ -396,7 +470,9 @@ class Engine:
 
     def _snapshot(self, loop: Any, extra: Any, trainable_only: bool) -> checkpoint.Snapshot:
         runtime = self._stepper.runtime
-        return checkpoint.Snapshot(self.lr_scheduler, runtime.seed, runtime.steps, loop, extra, trainable_only)
+        return checkpoint.Snapshot(
+            one_scheduler(self.lr_scheduler), runtime.seed, runtime.steps, loop, extra, trainable_only
+        )
 
     @_collective
     def load(self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True) -> checkpoint.Loaded:
@@ -409,7 +485,7 @@ class Engine:
 
     def _load(self, reader: checkpoint.Reader, strict: bool, load_optimizer: bool) -> checkpoint.Loaded:
         self._meet_outside_gathered("load", False)
-        loaded = checkpoint.load(reader, self._store, self.lr_scheduler, strict, load_optimizer)
+        loaded = checkpoint.load(reader, self._store, one_scheduler(self.lr_scheduler), strict, load_optimizer)
         self._view.note_unedited()
         self._position = Position(reader.loop if load_optimizer else None, reader.folder.resolve())
         if load_optimizer:
@@ -420,6 +496,8 @@ class Engine:
     def _meet_outside_gathered(self, call: str, trainable_only: bool) -> None:
         rows = check_same_call(self._world, call, [trainable_only])
         require_same([bool(row[0]) for row in rows], RankError, "trainable_only", "Pass the same on every rank.")
+        if call in ("save", "load"):
+            self._stepper.followers.require_own_weights(f"{call} was called")
         if self._view.is_gathered:
             raise MeshpassError(f"{call} was called inside `with engine.gathered():`.\n  Leave that block first.")
         self._view.take_edits()
@@ -432,11 +510,21 @@ class Engine:
         return self._view.state_dict(not rank0_only or self._world.rank == 0, trainable_only)
 
     @contextmanager
+    def using(self, follower: str) -> Iterator[nn.Module]:
+        """Inside, the model has the weights that a plugin keeps under this name, such as their average, `ema`."""
+        with self._reporting_faults():
+            self._keeper.claim()
+            self._meet_outside_gathered("using", False)
+            with self._stepper.followers.using(follower):
+                yield self.model
+
+    @contextmanager
     def gathered(self, *, optimizer: bool = False) -> Iterator[nn.Module]:
         """Inside, the model has its full, current weights on every rank. What is written to it there is kept.
 
         With `optimizer`, so is the optimizer's state, for its `state_dict` or for edits.
         """
+        self._keeper.claim()
         with ExitStack() as stack:
             if self._view.is_spread or (optimizer and not self._view.is_gathered):
                 stack.enter_context(self._reporting_faults())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import threading
 import time
@@ -18,23 +19,32 @@ from meshpass.distributed import Communicator
 from meshpass.distributed.consistency import check_same_call
 from meshpass.engine.callbacks import Callback, FitState
 from meshpass.engine.data import Batches, Delivery
+from meshpass.engine.pace import Pace
+from meshpass.engine.plan import Plan
 from meshpass.engine.progress import ProgressDisplay
 from meshpass.errors import BatchError, CheckpointError, MeshpassError, MeshpassWarning
+from meshpass.hooks import BATCH_AXIS
+from meshpass.state.several import one_optimizer
 
 
 @dataclass(frozen=True)
 class Schedule:
     """How long to train, and after how many steps to do what; None is at the end of each epoch."""
 
-    epochs: int
+    epochs: int | None
     steps_per_epoch: int | None
     log_freq: int | None
     valid_freq: int | None
     save_freq: int | None
+    max_steps: int | None = None
+
+    def is_over(self, state: FitState) -> bool:
+        """Whether there have been enough epochs, or enough steps."""
+        return state.epoch >= (self.epochs or math.inf) or state.step >= (self.max_steps or math.inf)
 
     def __post_init__(self) -> None:
         for name, count in vars(self).items():
-            if (count is not None or name == "epochs") and (type(count) is not int or count < 1):
+            if count is not None and (type(count) is not int or count < 1):
                 raise MeshpassError(f"{name} is {count!r}.\n  Give a whole number of at least 1.")
 
 
@@ -61,7 +71,7 @@ class Position:
 
 
 class Fit:
-    """One call of `Engine.fit`. `step` returns the samples it trained on; `save` takes this loop's state."""
+    """One call of `Engine.fit`. `step` returns its samples and its plan; `save` takes this loop's state."""
 
     def __init__(
         self,
@@ -70,7 +80,7 @@ class Fit:
         batches: Batches,
         schedule: Schedule,
         callbacks: Sequence[Callback],
-        step: Callable[[Delivery], int],
+        step: Callable[[Delivery], tuple[int, Plan]],
         evaluate: Callable[[], dict[str, Any]] | None,
         save: Callable[[dict[str, Any]], None] | None,
     ) -> None:
@@ -79,7 +89,9 @@ class Fit:
         self._step, self._evaluate, self._save = step, evaluate, save
         self._position = _Cursor()
         self._unlogged: list[torch.Tensor] = []
-        self._samples, self._since = 0, time.monotonic()
+        replicas = world.size // state.engine.parts.stepper.in_force.shares.size(BATCH_AXIS)
+        listens = any(type(callback).on_log is not Callback.on_log for callback in callbacks)
+        self._pace = Pace(world, replicas, any(world.gather_objects(listens)))
         self._terminated = False
         self._saved: dict[str, Any] | None = None
         self._trained_up_to = _Cursor()
@@ -98,7 +110,7 @@ class Fit:
             "epoch": self._state.epoch,
             "stopped": self._state.stop,
             "position": dict(vars(self._position)),
-            "seed": self._batches.seed,
+            "seed": self._batches.stored_seed,
             "data": self._batches.describe(),
             "shuffled": self._batches.is_shuffled,
             "callbacks": [[type(callback).__name__, callback.state_dict()] for callback in self._own],
@@ -123,7 +135,7 @@ class Fit:
             if steps:
                 _warn(f"The checkpoint has {steps} steps but no position in the data, so fit starts at its beginning.")
             return
-        if saved["stopped"] and saved["epoch"] < self._schedule.epochs:
+        if saved["stopped"] and saved["epoch"] < (self._schedule.epochs or math.inf):
             _warn(
                 f"A callback stopped this run at step {saved['step']}, so resuming it trains nothing.\n"
                 "  To train on, call engine.load and then fit without resume."
@@ -131,6 +143,8 @@ class Fit:
         self._state.step, self._state.epoch, self._state.stop = saved["step"], saved["epoch"], saved["stopped"]
         self._position = _Cursor(**saved["position"])
         self._trained_up_to = replace(self._position)
+        if saved.get("streams"):
+            self._batches.resume_stream(saved["streams"])
         remaining = list(saved["callbacks"])
         for callback in self._own:
             if entry := next((entry for entry in remaining if entry[0] == type(callback).__name__), None):
@@ -149,7 +163,8 @@ class Fit:
             stack.enter_context(self._noting_termination())
             stream = self._stream()
             stack.callback(stream.close)
-            while state.epoch < schedule.epochs and not state.stop:
+            first = state.step
+            while not schedule.is_over(state) and not state.stop:
                 loaded = None if self._position.in_epoch == schedule.steps_per_epoch else next(stream)
                 if loaded is not None:
                     self._train_on(loaded)
@@ -157,14 +172,17 @@ class Fit:
                     self._end_epoch()
                 self._agree(loaded is None)
             self._log()
+            if first < state.step == schedule.max_steps and self._position.in_epoch:
+                self._validate(True)
             self._checkpoint()
         self.is_finished = True
         return state.history
 
     def _total_steps(self) -> int | None:
+        schedule, limits = self._schedule, [self._schedule.max_steps]
         with suppress(TypeError):
-            return self._schedule.epochs * (self._schedule.steps_per_epoch or len(self._batches))
-        return None
+            limits.append((schedule.epochs or 0) * (schedule.steps_per_epoch or len(self._batches)))
+        return min(filter(None, limits), default=None)
 
     def _stream(self) -> Generator[Delivery | None]:
         """The batches, with None where a pass ends an epoch."""
@@ -187,7 +205,7 @@ class Fit:
         return ends_epoch if every is None else not ends_epoch and self._state.step % every == 0
 
     def _train_on(self, loaded: Delivery) -> None:
-        self._samples += self._step(loaded)
+        self._pace.add(loaded, *self._step(loaded))
         self._unlogged.append(self._state.engine.logs["loss"])
         self._state.step += 1
         self._position.in_epoch += 1
@@ -211,19 +229,19 @@ class Fit:
         """Losses are read in runs, since each read waits for the device."""
         if not self._unlogged:
             return
-        engine, now = self._state.engine, time.monotonic()
+        engine = self._state.engine
         self._state.history["loss"] += torch.stack(self._unlogged).tolist()
         logs = {name: float(value) for name, value in engine.logs.items() if value.numel() == 1}
-        logs["lr"] = float(engine.optimizer.param_groups[0].get("lr", 0))
-        logs["samples_per_second"] = self._samples / max(now - self._since, 1e-9)
-        self._unlogged, self._samples, self._since = [], 0, now
+        logs["lr"] = float(one_optimizer(engine.optimizer).param_groups[0].get("lr", 0))
+        logs |= self._pace.report()
+        self._unlogged = []
         for callback in self._callbacks:
             callback.on_log(self._state, logs)
 
     def _validate(self, ends_epoch: bool) -> None:
         if self._evaluate is not None and self._is_due(self._schedule.valid_freq, ends_epoch):
             started, results = time.monotonic(), self._evaluate()
-            self._since += time.monotonic() - started
+            self._pace.leave_out(time.monotonic() - started)
             for name, value in results.items():
                 self._state.history.setdefault(f"val_{name}", []).append(value)
             for callback in self._callbacks:
@@ -241,7 +259,7 @@ class Fit:
     def _checkpoint(self) -> None:
         if self._save is not None and (self._saved is None or _progress(self._saved) != _progress(self.state_dict())):
             self._saved = self.state_dict()
-            self._save(self._saved)
+            self._save(self._saved | {"streams": self._batches.streams()})
 
     @contextmanager
     def _noting_termination(self) -> Iterator[None]:

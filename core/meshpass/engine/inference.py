@@ -14,6 +14,7 @@ from torch import nn
 from meshpass._torch import tree_leaves
 from meshpass.capture import Batch, CapturedModule
 from meshpass.capture.captured_module import split_labels
+from meshpass.compiler.loss_terms import MEAN, REST, TOTAL, WEIGHT
 from meshpass.distributed.consistency import all_or_none, check_same_call
 from meshpass.engine.data import Batches
 from meshpass.engine.stepper import Stepper
@@ -88,15 +89,42 @@ class _Results:
         return total.item() / sum(samples for _, samples in parts)
 
 
+class _WholeLoss:
+    """The loss of all batches together, if each has reported the same terms."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, torch.Tensor] = {}
+        self._forms: set[frozenset[str]] = set()
+
+    @property
+    def is_known(self) -> bool:
+        return len(self._forms) == 1 and bool(self._sums)
+
+    def add(self, outputs: Mapping[str, torch.Tensor], samples: int) -> None:
+        terms = {name: tensor.double() for name, tensor in outputs.items() if name.startswith((MEAN, TOTAL, REST))}
+        self._forms.add(frozenset(terms))
+        for name, term in terms.items():
+            weight = outputs.get(name.replace(MEAN, WEIGHT)) if name.startswith(MEAN) else None
+            weight = term.new_tensor(1 if name.startswith(TOTAL) else samples) if weight is None else weight
+            pair = torch.stack([(term * weight).where(weight != 0, 0), weight])  # A mean over nothing is NaN.
+            self._sums[name] = self._sums[name] + pair if name in self._sums else pair
+
+    def value(self) -> float:
+        return float(
+            sum(total if name.startswith(TOTAL) else total / weight for name, (total, weight) in self._sums.items())
+        )
+
+
 def evaluate(stepper: Stepper, batches: Batches, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """The loss, the fetched values and the metrics over one pass."""
-    results, world = _Results(), stepper.runtime.world
+    results, loss, world = _Results(), _WholeLoss(), stepper.runtime.world
     for metric in metrics.values():
         getattr(metric, "to", lambda _: None)(world.device)
         metric.reset()
     with _in_eval_mode(stepper.capturer.subject), _without_syncing(metrics):
         for loaded in batches.read(0):
-            outputs, samples, plan = stepper.run(loaded.batch, "measure" if metrics else "evaluate", loaded.local)
+            outputs, samples, plan = stepper.run_loaded(loaded, "measure" if metrics else "evaluate")
+            loss.add(outputs, samples)
             results.add({name: t for name, t in outputs.items() if not name.startswith("(")}, samples)
             if (form := plan.compiled.output) is not None:
                 scores = _scores(form.rebuild(outputs))
@@ -104,6 +132,7 @@ def evaluate(stepper: Stepper, batches: Batches, metrics: Mapping[str, Any]) -> 
                     metric.update(scores, outputs["(labels)"])
         check_same_call(world, "the end of the data")
         report = results.joined()
+        report["loss"] = loss.value() if loss.is_known else report["loss"]
         for name, metric in metrics.items():
             computed = all_or_none(world, metric.compute)
             for key, value in (computed if isinstance(computed, Mapping) else {name: computed}).items():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from meshpass.capture import Batch, Capturer, Task
 from meshpass.compiler import Request
+from meshpass.compiler.lending import Caller
 from meshpass.distributed import Communicator
 from meshpass.distributed.consistency import all_or_none, all_or_none_slowly
 from meshpass.engine.plan_maker import PlanMaker
@@ -25,11 +26,13 @@ class Wanted(NamedTuple):
     trainable: tuple[str, ...]
     fewest: int | None
     averages: bool
+    caller: Caller | None = None
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Hashable, Caller | None]:
         """Equal for steps that differ only in their sizes and in Python state."""
-        return self.batch.signature(sizes=False), self.task, self.trainable, self.fewest is None, self.averages
+        kind = self.batch.signature(sizes=False), self.task, self.trainable, self.fewest is None, self.averages
+        return kind, self.caller
 
 
 class PlanCache(OrderedDict[RunningPlan, Hashable]):
@@ -60,7 +63,7 @@ class PlanCache(OrderedDict[RunningPlan, Hashable]):
 
         `seen` has the shapes of every rank's batch, and `leaders` for each rank the first with the same one.
         """
-        world, maker, key, batch = self._world, self._maker, wanted.key, wanted.batch
+        world, maker, key, batch = self._world, self._maker, wanted.key[0], wanted.batch
         maker.note(key, seen)
         own = all_or_none(world, lambda: {one.digest: one for one in reversed([*self.fitting(wanted)])})
         is_peer = [leader == leaders[world.rank] for leader in leaders]
@@ -71,12 +74,13 @@ class PlanCache(OrderedDict[RunningPlan, Hashable]):
 
         def for_share() -> Request:
             # The model is captured as for the joined batch, which has several samples.
-            is_padded = wanted.fewest is not None and batch.has_only_samples
+            is_padded = wanted.fewest is not None and batch.has_only_samples and wanted.caller is None
             return replace(
                 request(),
                 batch=batch.resized(max(batch.size, 2)) if is_padded else batch,
                 fewest=wanted.fewest,
                 averages=wanted.averages,
+                caller=wanted.caller,
             )
 
         together = all_or_none_slowly if is_slow else all_or_none
@@ -86,5 +90,5 @@ class PlanCache(OrderedDict[RunningPlan, Hashable]):
         if not common:
             for superseded in own.values():
                 del self[superseded]
-            self[running] = key
+            self[running] = wanted.key
         return running, not common

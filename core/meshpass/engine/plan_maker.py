@@ -39,7 +39,7 @@ class PlanMaker:
 
     def make(self, key: Hashable, request: Request, batch: Batch) -> RunningPlan:
         """A plan that has taken the shapes of `batch`. It does not communicate."""
-        dims, is_share = self._dims[key], request.fewest is not None
+        dims, is_share = self._dims[key], request.fewest is not None and request.caller is None
         holdout = _static_part(request.strategy, self._runtime)
         while not holdout and (shapes := dims.shapes_of(request.batch, request.mesh, is_share)):
             try:
@@ -84,6 +84,7 @@ class PlanMaker:
             request.task,
             request.fewest,
             request.averages,
+            request.caller,
         )
         plan = self._runtime.world.once(
             (*shared, tuple(sorted(request.trainable)), repr(request.strategy)), lambda: self._compile(request)

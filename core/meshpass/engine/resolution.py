@@ -21,6 +21,7 @@ from meshpass.errors import MeshpassError
 from meshpass.hooks import BATCH_AXIS, Strategy, data_axes_of
 from meshpass.layout import ProcessMesh
 from meshpass.state.optimizer import LocalOptimizer
+from meshpass.state.several import one_optimizer
 
 
 def share_mesh(mesh: ProcessMesh, strategy: Strategy) -> ProcessMesh:
@@ -105,13 +106,13 @@ def workbench(job: TrainingJob, strategy: Strategy, ranks: int, cluster: Cluster
     """For resolving a strategy for ranks that are not running. The job may be on the meta device."""
     subject, mesh, device = CapturedModule(job.model, job.loss), strategy.process_mesh(ranks), torch.device("cpu")
     tensors = {name: entry.tensor for name, entry in subject.tensors.items()}
-    optimizer = LocalOptimizer(job.optimizer, tensors)
+    optimizer = LocalOptimizer(one_optimizer(job.optimizer), tensors)
     trainable = {name for name in optimizer.names() if tensors[name].requires_grad}
     if not trainable:
         raise MeshpassError("There is nothing to train.\n  Give the job an optimizer with unfrozen parameters.")
     capturer, batch = Capturer(subject, mesh, device), Batch.of(job.batch)
-    request = Request(capturer, batch, "train", trainable, strategy, mesh, device, not optimizer.is_elementwise)
-    return Workbench(request, job.optimizer, cluster)
+    request = Request(capturer, batch, "train", trainable, strategy, mesh, device, **optimizer.needs())
+    return Workbench(request, optimizer.optimizer, cluster)
 
 
 def resolve_together(

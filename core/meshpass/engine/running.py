@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -35,7 +35,7 @@ class RunningPlan:
     """For the shapes that `take` accepted last."""
 
     def __init__(self, plan: Plan, runtime: Runtime, guards: Sequence[Guards] = ()) -> None:
-        self.plan, self._runtime, self.guards = plan, runtime, guards
+        self.plan, self.runtime, self.guards = plan, runtime, guards
         self.digest, self.checks = plan._digest, Checks(plan.compiled, runtime.world.rank)
         rank = runtime.world.rank
         self._feed_for = lru_cache(_REMEMBERED_SHAPES)(partial(_feed_for, plan.compiled, rank, runtime.device))
@@ -60,7 +60,18 @@ class RunningPlan:
 
     def run(self, batch: Batch, local: bool, store: Store) -> dict[str, torch.Tensor]:
         """One step. Returns the program's outputs."""
-        runtime = self._runtime
+        runtime = self.runtime
+        self.set_up_for(store)
+        runtime.checks = self.checks if self.checks.names else None
+        try:
+            with current(runtime.device):
+                self._runner(self._run_segments, self.feed.inputs(batch, local))
+        finally:
+            outputs = runtime.finish_step()
+        return outputs
+
+    def set_up_for(self, store: Store) -> list[Executable]:
+        """The code of each segment, bound to the store's tensors where they are now."""
         # A tensor from outside the model, such as a teacher's weight, may have been changed or moved.
         stamps = [(version(tensor), tensor.data_ptr()) for tensor in self._constants]
         moved = [
@@ -69,23 +80,23 @@ class RunningPlan:
         ]
         if self._generation != store.generation or any(moved):
             self._set_up(store)
-            self._copied = [t.device != runtime.device or not t.is_contiguous() for t in self._constants]
-        self._stamps, runtime.checks = stamps, self.checks if self.checks.names else None
-        try:
-            with current(runtime.device):
-                self._runner(self._run_segments, self.feed.inputs(batch, local))
-        finally:
-            outputs = runtime.finish_step()
-        return outputs
+            self._copied = [t.device != self.runtime.device or not t.is_contiguous() for t in self._constants]
+        self._stamps = stamps
+        return self._executables
 
-    def _run_segments(self, inputs: Iterable[Inputs]) -> None:
-        self._runtime.first_micro = 0
-        for number, (executable, (shared, frames)) in enumerate(zip(self._executables, inputs, strict=True)):
+    def with_sizes(self, inputs: Iterable[Inputs]) -> Iterator[Inputs]:
+        """Each segment's inputs, with the values of its symbolic sizes among them."""
+        for number, (shared, frames) in enumerate(inputs):
             if self._code[number].sizes:
                 self._add_sizes(number, shared, frames)
+            yield shared, frames
+
+    def _run_segments(self, inputs: Iterable[Inputs]) -> None:
+        self.runtime.first_micro = 0
+        for executable, (shared, frames) in zip(self._executables, self.with_sizes(inputs), strict=True):
             if not executable.run(shared, frames, ends_step=executable is self._executables[-1]):
                 return
-            self._runtime.first_micro += len(frames)
+            self.runtime.first_micro += len(frames)
 
     def _add_sizes(self, segment: int, shared: dict[str, Any], frames: list[dict[str, Any]]) -> None:
         sizes = self.feed.sizes
@@ -96,7 +107,7 @@ class RunningPlan:
 
     def compile_graphs(self) -> None:
         """Run the code back end now, not in the first step. Ranks start at different graphs, to fill a cache faster."""
-        world, graphs = self._runtime.world, [graph for code in self._code for graph in code.graphs]
+        world, graphs = self.runtime.world, [graph for code in self._code for graph in code.graphs]
         first = world.rank * len(graphs) // world.size
         for graph in (*graphs[first:], *graphs[:first]):
             graph.compile()
@@ -111,7 +122,7 @@ class RunningPlan:
         self.release()
 
     def _set_up(self, store: Store) -> None:
-        runtime = self._runtime
+        runtime = self.runtime
         self._executables = []
         self._runner = run_directly if self._is_rewritten else runtime.runner()
         for program, code in zip(self._programs, self._code, strict=True):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import gc
 import warnings
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -16,6 +16,7 @@ from meshpass._torch import steps_unobserved
 from meshpass.capture import Batch, Capturer, Task
 from meshpass.capture.paths import CHECK
 from meshpass.codegen import Graphs, Runtime, runtime_for
+from meshpass.codegen.executor import Update
 from meshpass.compiler import Compiled, Request, compile_step
 from meshpass.cost import Cluster
 from meshpass.distributed.consistency import all_or_none, check_same_call, digest, require_same
@@ -28,6 +29,7 @@ from meshpass.engine.batches import (
     refuse_other_glances,
     share_leaders,
 )
+from meshpass.engine.data import Delivery
 from meshpass.engine.gathers import warnings_of
 from meshpass.engine.plan import Plan
 from meshpass.engine.plan_cache import PlanCache, Wanted
@@ -40,6 +42,7 @@ from meshpass.errors import BatchError, MeshpassError, MeshpassWarning, RankErro
 from meshpass.hooks import BATCH_AXIS, Strategy, chosen_backend
 from meshpass.ir.shape_cache import age_shape_caches
 from meshpass.layout import ProcessMesh
+from meshpass.state.followers import Followers
 from meshpass.state.left_out import LeftOut
 from meshpass.state.model_view import ModelView
 from meshpass.state.step_hooks import Gradients, HookedStep, require_same_replicas
@@ -73,15 +76,17 @@ class Stepper:
         self._store, self._view, self.in_force, self.capturer = store, view, in_force, capturer
         self._world, self._optimizer = store.shards.world, store.optimizer.local
         self._torch_optimizer = self._optimizer.optimizer if self._optimizer else None
-        update = self._optimizer.update if self._optimizer else lambda *_: None
-        self.runtime = runtime_for(in_force.strategy, self._world, seed, update)
+        self.followers = Followers(store, view, in_force.strategy)
+        self.runtime = runtime_for(in_force.strategy, self._world, seed, self._updater())
+        self.claim: Callable[[], None] = lambda: None
         self._is_trial, self._revision = is_trial, view.revision
         self._glance, self._left_out = Glance(), LeftOut()
-        self._generation, self._is_hooked = store.generation, False
-        self._hooked: HookedStep | None = None
+        self._generation, self._is_hooked, self._needs_totals = store.generation, False, False
+        self._hooked: list[HookedStep] = []
         self._adopted: RunningPlan | None = None
         self._decisions: dict[str, Any] = {}
         self._warned: set[str] = set()
+        self._written: set[str] = set()
         self._runs = self._samples = 0
         self._maker = PlanMaker(self.runtime, self._compile)
         self.plans = PlanCache(self._world, capturer, self._maker)
@@ -89,6 +94,16 @@ class Stepper:
         """For the tasks whose shares are computed apart, the samples of the smallest share in the last step."""
         self._averaged: set[Task] = set()
         self._compiled_at: deque[int] = deque(maxlen=_TOO_MANY_COMPILATIONS)
+
+    def _updater(self) -> Update:
+        optimizer, followers = self._optimizer, self.followers
+
+        def followed(names: Sequence[str], gradients: Sequence[torch.Tensor], scale: Any, skip: Any) -> None:
+            assert optimizer is not None
+            optimizer.update(names, gradients, scale, skip)
+            followers.follow(skip)
+
+        return (followed if followers else optimizer.update) if optimizer else lambda *_: None
 
     def plan(self, batch: Any, cluster: Cluster | None, record_passes: bool) -> Plan:
         """The training plan for a global batch, compiled without the other ranks if need be."""
@@ -136,12 +151,13 @@ class Stepper:
 
     def ready(self, batch: Any, task: Task, local: bool) -> tuple[Batch, bool, RunningPlan]:
         """The batch, whether it is still a share, and its plan, with the store arranged for that. Collective."""
+        self.claim()
         parsed = running = None
         world, own, shares = self._world, _Summary(), self.in_force.shares
         fewest = self._fewest.get(task) if local else None
         with suppress(Exception):  # It is raised again below, where every rank hears of it.
             parsed = self._checked(batch, task, local)
-            is_hooked = self._torch_optimizer is not None and not steps_unobserved(self._torch_optimizer)
+            is_hooked = self._optimizer is not None and not all(map(steps_unobserved, self._optimizer.members))
             flags = _HOOKED * is_hooked | _EDITED * bool(self._view.edited())
             own = _Summary(0, 0, flags, 0, self._glance.of(parsed.tensors) if world.size > 1 else 0, parsed.size)
             joins = local and fewest is None and shares.size(BATCH_AXIS) > 1
@@ -178,8 +194,9 @@ class Stepper:
             guards.feed()
         if self._optimizer is not None and task == "train":
             self._store.optimizer.take_edits()
+            if self.followers:
+                self.followers.prepare()
             self._is_hooked = any(row.flags & _HOOKED for row in table)
-            self._optimizer.around = self._step_with_hooks if self._is_hooked and self._store.updates_pieces else None
         return parsed, local, running
 
     def _settings(self, batch: Batch, local: bool, is_apart: bool, running: RunningPlan) -> int:
@@ -191,57 +208,98 @@ class Stepper:
             self._optimizer_settings(), [guards.numbers() for guards in running.guards], batch.shapes, *scalars
         )
 
-    def _step_with_hooks(self, gradients: Gradients, *calls: Callable[[], Any]) -> None:
-        self._hooked = HookedStep(self._store, gradients)
-        self._hooked.run(*calls)
+    @contextmanager
+    def with_hooks(self, is_hooked: bool) -> Iterator[None]:
+        """Around an update, if on some rank the optimizer has hooks. They then see full tensors. Collective."""
+        if self._optimizer is None or not is_hooked:
+            yield
+            return
+
+        def around(gradients: Gradients, *calls: Callable[[], Any]) -> None:
+            self._hooked.append(HookedStep(self._store, gradients))
+            self._hooked[-1].run(*calls)
+
+        self._hooked, self._optimizer.around = [], around if self._store.updates_pieces else None
+        try:
+            yield
+        finally:
+            self._optimizer.around = None
+        if self._store.updates_pieces:
+            all_or_none(self._world, self._finish_hooks)
+        if self._world.size > 1:
+            require_same_replicas(self._store)
 
     def run(self, batch: Any, task: Task, local: bool) -> tuple[dict[str, torch.Tensor], int, Plan]:
         """The outputs of one run on a batch, its number of samples, and the plan that gave them. Collective."""
-        turned: set[object] = set()
-        while True:
-            parsed, is_share, running = self.ready(batch, task, local)
-            if not running.checks.names:
-                outputs = self._run_once(running, parsed, task, is_share)
-                break
-            outputs = {}
-            with running.checks.attempt(self._world, self._store.tensors, outputs):
-                outputs |= self._run_once(running, parsed, task, is_share)
-            self._view.note_unedited()
-            if not running.checks.learn(self._world, outputs, self.capturer.paths, turned):
-                outputs = {name: tensor for name, tensor in outputs.items() if not name.startswith(CHECK)}
-                break
+        outputs, running = self._run_checked(batch, task, local)
         self._runs += 1
         self.runtime.steps += task == "train"
         if not self._is_trial:
             running.guards[0].write(outputs, self._world.device)
-        if task == "train" and self._optimizer is not None and self._optimizer.around is not None:
-            all_or_none(self._world, self._finish_hooks)
-        if task == "train" and self._is_hooked and self._world.size > 1:
-            require_same_replicas(self._store)
         if (writes := running.guards[0].assumptions.writes).changes or writes.output:
             outputs = {name: tensor for name, tensor in outputs.items() if not name.startswith("(kept")}
         return outputs, self._samples, running.plan
 
+    def run_loaded(self, loaded: Delivery, task: Task) -> tuple[dict[str, torch.Tensor], int, Plan]:
+        """As `run`. Shares that were padded apart give way to the global batch, unless they add up to its result."""
+        if loaded.whole is None:
+            return self.run(loaded.batch, task, loaded.local)
+        self._needs_totals = True
+        try:
+            return self.run(loaded.batch, task, True)
+        except BatchError:
+            return self.run(loaded.whole(), task, False)
+        finally:
+            self._needs_totals = False
+
+    def _run_checked(self, batch: Any, task: Task, local: bool) -> tuple[dict[str, torch.Tensor], RunningPlan]:
+        """Run programs until one turns out to be the right one for the batch."""
+        turned: set[object] = set()
+        while True:
+            parsed, is_share, running = self.ready(batch, task, local)
+            self._store.changed |= self._written
+            if not running.checks.names:
+                return self._run_once(running, parsed, task, is_share), running
+            outputs: dict[str, torch.Tensor] = {}
+            with running.checks.attempt(self._world, self._store.tensors, outputs):
+                outputs |= self._run_once(running, parsed, task, is_share)
+            self._view.note_unedited()
+            if not running.checks.learn(self._world, outputs, self.capturer.paths, turned):
+                return {name: tensor for name, tensor in outputs.items() if not name.startswith(CHECK)}, running
+
     def _run_once(self, running: RunningPlan, batch: Batch, task: Task, local: bool) -> dict[str, torch.Tensor]:
-        updates, self._hooked = self.runtime.steps, None
+        updates = self.runtime.steps
         try:
             # Evaluation draws from keys of its own, so that it changes nothing in training.
             self.runtime.steps = updates if task == "train" else -self._runs - 1
-            return running.run(batch, local, self._store)
+            with self.with_hooks(task == "train" and self._is_hooked):
+                return running.run(batch, local, self._store)
         finally:
             self.runtime.steps = updates
             self._view.note_unedited()
 
     def _finish_hooks(self) -> None:
-        hooked, self._hooked = self._hooked, None
-        if hooked is not None and hooked.gathers:
-            self._warn(
+        hooked, self._hooked = self._hooked, []
+        if any(one.gathers for one in hooked):
+            self.warn(
                 "A hook of the optimizer uses weights or gradients, so each step gathers all of them on every rank.\n"
                 "  That takes time and memory. To clip gradients, use the strategy key max_grad_norm.",
                 "hooks",
             )
-        if hooked is not None and hooked.failure is not None:
-            raise hooked.failure
+        for one in hooked:
+            if one.failure is not None:
+                raise one.failure
+
+    def fail_together(self, error: MeshpassError, task: Task) -> NoReturn:
+        """Raise what went wrong with a share before it could be read, also on the ranks that are in `ready`."""
+
+        def fail() -> NoReturn:
+            raise error
+
+        check_same_call(self._world, f"{task} (local=True)")
+        if self.in_force.is_resolved(task):
+            self._take_edits()
+        all_or_none(self._world, fail)
 
     def require_mesh_fits(self) -> None:
         """A mesh of another size can be planned, but not run."""
@@ -252,12 +310,21 @@ class Stepper:
                 f"  Start {wanted} with torchrun or auto.launch, or change the mesh; a size may be -1."
             )
 
-    def _checked(self, batch: Any, task: Task, local: bool) -> Batch:
-        self.require_mesh_fits()
-        if task == "train" and not self.trainable():
-            raise MeshpassError("There is nothing to train.\n  Give the Engine an optimizer with unfrozen parameters.")
+    def require_not_gathered(self) -> None:
+        """Programs run on the shards, which follow the model only at the end of `gathered`."""
         if self._view.is_gathered:
             raise MeshpassError("The Engine cannot run inside `with engine.gathered():`.\n  Leave that block first.")
+
+    def _require_work(self, task: Task) -> None:
+        if task == "train" and not self.trainable():
+            raise MeshpassError("There is nothing to train.\n  Give the Engine an optimizer with unfrozen parameters.")
+
+    def _checked(self, batch: Any, task: Task, local: bool) -> Batch:
+        self.require_mesh_fits()
+        self._require_work(task)
+        if task == "train":
+            self.followers.require_own_weights("A training step was taken")
+        self.require_not_gathered()
         if torch.is_autocast_enabled(self._world.device.type) or torch.is_inference_mode_enabled():
             raise MeshpassError(
                 "The Engine was called under torch.autocast or inference mode, which do not reach a compiled step.\n"
@@ -305,6 +372,12 @@ class Stepper:
         if len(set(digests)) > 1 and fewest is not None and task not in self._averaged:
             self._averaged.add(task)  # Their totals do not pair up, as when there is one for each time step.
             return self._prepare(batch, task, local)
+        if (
+            self._needs_totals
+            and fewest is not None
+            and any(world.gather_objects(running.plan.compiled.alone is not None))
+        ):
+            raise BatchError("The shares do not add up.")
         if is_new:
             self._warn_of(running.plan)
             self._note_compilation(whole)
@@ -326,7 +399,7 @@ class Stepper:
         if self.in_force.strategy.cuda_graphs and type(self.runtime) is Runtime:
             is_installed = "cuda" in self.in_force.strategy.registry.plugins
             lack, remedy = ("this rank has no GPU", "") if is_installed else ("its plugin is missing", _INSTALL_CUDA)
-            self._warn(f"cuda_graphs is on, but {lack}, so its steps are not replayed.{remedy}", "cuda_graphs")
+            self.warn(f"cuda_graphs is on, but {lack}, so its steps are not replayed.{remedy}", "cuda_graphs")
         world.prepare(running.plan._groups)
         while len(self.plans) > CACHED_PLANS:
             self.plans.pop(next(old for old in self.plans if old is not running))
@@ -373,9 +446,9 @@ class Stepper:
     ) -> Request:
         if batch.size == 0:
             raise BatchError("The batch has no samples.\n  Skip the step.")
-        whole_update = self._optimizer is not None and not self._optimizer.is_elementwise
         device, trainable = self._world.device, set(self.trainable(task))
-        return Request(self.capturer.on(mesh), batch, task, trainable, strategy, mesh, device, whole_update, decisions)
+        request = Request(self.capturer.on(mesh), batch, task, trainable, strategy, mesh, device, decisions=decisions)
+        return request if self._optimizer is None else replace(request, **self._optimizer.needs())
 
     def _open_request(self, batch: Batch, task: Task) -> Request:
         return self._request(batch, task, self.in_force.wanted, self.in_force.first_mesh, {})
@@ -403,7 +476,7 @@ class Stepper:
                 remedy = (
                     "The model's Python needs the value itself. Change it less often, or use it only in arithmetic."
                 )
-            self._warn(
+            self.warn(
                 f"{_TOO_MANY_COMPILATIONS} of the last {_RECENT_STEPS} steps each needed a new program, the latest for "
                 f"{cause}.\n  {remedy}",
                 "recompiling",
@@ -411,19 +484,23 @@ class Stepper:
 
     def _warn_of(self, plan: Plan) -> Plan:
         for topic, text in warnings_of(plan.compiled).items():
-            self._warn(text, topic)
+            self.warn(text, topic)
         return plan
 
-    def _warn(self, text: str, topic: str) -> None:
+    def warn(self, text: str, topic: str) -> None:
+        """Once for each topic."""
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(text, MeshpassWarning, stacklevel=2)
 
     def _adopt(self, running: RunningPlan) -> None:
         self._store.check_sources()
-        self._store.adopt(running.plan.global_program)
+        self._written = self._store.adopt(running.plan.global_program)
         self._adopted, self._decisions = running, running.plan.compiled.decisions
         self.plans.move_to_end(running)
+        self._note_left_out(running)
+
+    def _note_left_out(self, running: RunningPlan) -> None:
         program, tensors = running.plan.global_program, self._store.subject.tensors
         if program.find("update"):
             unheld = [s.source for s in program.states.values() if s.kind == "parameter" and s.source in tensors]

@@ -79,7 +79,12 @@ def _twin(real: LocalOptimizer, tensors: dict[str, torch.Tensor]) -> torch.optim
     held = [tensor for group in real.optimizer.param_groups for tensor in group["params"]]
     replaced: dict[int, Any] = {id(tensor): tensors[name] for tensor, name in zip(held, real.names(), strict=True)}
     replaced |= {id(state): defaultdict(dict) for state in real.states()}
-    replaced |= {id(hooks): OrderedDict() for key, hooks in vars(real.optimizer).items() if key.endswith("_hooks")}
+    replaced |= {
+        id(hooks): OrderedDict()
+        for member in real.members
+        for key, hooks in vars(member).items()
+        if key.endswith("_hooks")
+    }
     return copy_optimizer(real.optimizer, replaced)
 
 

@@ -1,6 +1,7 @@
 """Hook specs, plugin discovery, pass order and the strategy."""
 
 from meshpass.hooks.backend import CodeBackend, chosen_backend
+from meshpass.hooks.followers import WeightFollower
 from meshpass.hooks.passes import Context, Pass, PostPass, PrePass, order_passes
 from meshpass.hooks.points import POINTS
 from meshpass.hooks.registry import PluginInfo, Registry, only_plugins
@@ -25,6 +26,7 @@ __all__ = [
     "ReshardFunction",
     "Section",
     "Strategy",
+    "WeightFollower",
     "chosen_backend",
     "data_axes_of",
     "hookimpl",

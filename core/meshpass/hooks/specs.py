@@ -54,6 +54,10 @@ class Hooks:
         """Return a function like the class `Runtime`, to run a rank's generated code in another way. One may be on."""
 
     @hookspec
+    def meshpass_weight_followers(self, strategy: Any) -> Iterable[Any] | None:
+        """Return `WeightFollower` objects, each of which keeps a second version of the weights."""
+
+    @hookspec
     def meshpass_data_axes(self, strategy: Any) -> Iterable[str] | None:
         """Return the names of mesh axes that the batch is split over, besides `dp`."""
 

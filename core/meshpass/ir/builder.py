@@ -218,6 +218,7 @@ class Cloner:
         self._copy = copy
         copy.values_made = source.values_made
         copy.micro_batches, copy.needs_whole_update = source.micro_batches, source.needs_whole_update
+        copy.whole_parameters = source.whole_parameters
         copy.records, copy.data_axes = source.records, source.data_axes
 
     def state(self, state: State) -> Value:

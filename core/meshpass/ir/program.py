@@ -73,6 +73,7 @@ class Program:
         mesh: the strategy's mesh, which covers every rank.
         micro_batches: how many times the `MICRO` phase runs.
         needs_whole_update: the optimizer is not element-wise, so it must not be given shards.
+        whole_parameters: if there are any, that holds only for these, and the update of each needs no other.
         records: what is known of each kind of op, the plugins' included.
         data_axes: the mesh axes that the batch is split over, first cut first.
     """
@@ -83,6 +84,7 @@ class Program:
         self.states: dict[str, State] = {}
         self.micro_batches = 1
         self.needs_whole_update = False
+        self.whole_parameters: frozenset[str] = frozenset()
         self.records, self.data_axes = BUILTIN_RECORDS, DEFAULT_DATA_AXES
         self.values_made = 0
         self._ragged: Symbols | None = None

@@ -48,6 +48,7 @@ from meshpass.hooks import (
     ReshardFunction,
     Section,
     Strategy,
+    WeightFollower,
     hookimpl,
     hookspec,
 )
@@ -153,6 +154,7 @@ __all__ = [
     "SymbolicSize",
     "TrainingJob",
     "Value",
+    "WeightFollower",
     "Workbench",
     "all_gather",
     "all_reduce",

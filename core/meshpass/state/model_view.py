@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import torch
 
 from meshpass._torch import version, without_subclasses
@@ -12,11 +14,17 @@ from meshpass.state.store import Store
 
 
 class ModelView:
-    """`is_gathered` is true between `show` and `hide`. `revision` grows when the model gains or loses a buffer."""
+    """Notices what the user writes to the model.
+
+    Attributes:
+        is_gathered: true between `show` and `hide`.
+        revision: grows when the model gains or loses a buffer.
+        leaves_plain_weights: as under DDP, a write to a parameter that is its own only copy stays on its rank.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store, self._entries, self._shards = store, store.subject.tensors, store.shards
-        self.is_gathered = False
+        self.is_gathered = self.leaves_plain_weights = False
         self.revision = 0
         self.note_unedited()
 
@@ -30,11 +38,13 @@ class ModelView:
         with without_subclasses():  # A placeholder would run Python for each attribute.
             return list(map(id, held)), list(map(version, held)), list(map(torch.Tensor.data_ptr, held))
 
-    def note_unedited(self) -> None:
+    def note_unedited(self, but: Collection[str] = ()) -> None:
         """Take the model's tensors as they are now to be the Engine's own doing."""
         self._names, self._stamps = list(self._entries), self._current_stamps()
+        for name in but:
+            self._stamps[1][self._names.index(name)] = -1
 
-    def edited(self) -> list[str]:
+    def edited(self, among: Collection[str] | None = None) -> list[str]:
         """The tensors that the user has written to or replaced since."""
         stamps = self._current_stamps()
         if stamps == self._stamps:
@@ -44,7 +54,10 @@ class ModelView:
         for (name, entry), new in zip(self._entries.items(), zip(*stamps, strict=True), strict=True):
             old, kept = before.get(name, new), self._store.arrangements[name]
             is_same_object, is_placeholder = old[0] == new[0], isinstance(entry.tensor, Placeholder)
-            if old == new or (is_same_object and is_placeholder):
+            if old == new or (is_same_object and is_placeholder) or (among is not None and name not in among):
+                continue
+            if self.leaves_plain_weights and entry.is_parameter and old[::2] == new[::2] and self._store.is_plain(name):
+                self._store.changed.add(name)
                 continue
             replaced = entry.is_parameter and not is_same_object
             if (
@@ -59,13 +72,13 @@ class ModelView:
             edited.append(name)
         return edited
 
-    def take_edits(self) -> None:
+    def take_edits(self, among: Collection[str] | None = None) -> None:
         """Give every rank each edited tensor, as the first rank that edited it has it. Collective."""
         store, world = self._store, self._shards.world
         self._follow_structure()
         store.optimizer.take_edits()
         editors: dict[str, int] = {}
-        for rank, names in enumerate(world.gather_objects(all_or_none(world, self.edited))):
+        for rank, names in enumerate(world.gather_objects(all_or_none(world, lambda: self.edited(among)))):
             editors |= {name: rank for name in names if name not in editors}
         for name, rank in editors.items():
             kept, own, shown = store.arrangements[name], self._entries[name].tensor, store.shown_copy(name)
@@ -79,7 +92,7 @@ class ModelView:
                 free(own, name, world.device)
         if editors:
             store.optimizer.point_at_targets()
-        self.note_unedited()
+        self.note_unedited(() if among is None else self.edited(self._entries.keys() - set(among)))
 
     def _follow_structure(self) -> None:
         store, world = self._store, self._shards.world
@@ -128,7 +141,7 @@ class ModelView:
         """Whole CPU copies, if this rank `keeps` them. Collective if the model is spread."""
         subject, copies = self._store.subject, dict[str, torch.Tensor]()
         names = subject.state_dict_names()
-        others = subject.model.state_dict(keep_vars=True) if None in names.values() and not trainable_only else {}
+        others = subject.state_as_held(keep_vars=True) if None in names.values() and not trainable_only else {}
         state = {}
         for key, name in names.items():
             if trainable_only and (name is None or not self._entries[name].tensor.requires_grad):

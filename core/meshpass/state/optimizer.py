@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,15 +17,15 @@ from meshpass._torch import foreach_mul, without_subclasses
 from meshpass.capture.placeholders import Placeholder, seal, unseal
 from meshpass.errors import StrategyError
 from meshpass.state.fused_adam import FusedAdam
-from meshpass.state.optimizer_parts import AliasedState, parts_of, seal_shard
-
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+from meshpass.state.optimizer_kinds import (
+    can_skip,
+    fuse_where_open,
+    is_elementwise,
+    is_per_parameter,
+    refuse_unsupported,
 )
-_FUSED_ON_EVERY_DEVICE = (optim.SGD, optim.Adam, optim.AdamW)
-_FUSIBLE = (*_FUSED_ON_EVERY_DEVICE, optim.Adagrad)
-
+from meshpass.state.optimizer_parts import AliasedState, parts_of, seal_shard
+from meshpass.state.several import members_of
 
 WHOLE_STATE_REMEDY = (
     "Use it inside `with engine.gathered(optimizer=True):` on every rank, or use engine.save and engine.load."
@@ -53,46 +52,63 @@ class LocalOptimizer:
     this rank updates only a shard, that shard, sealed.
 
     Attributes:
+        members: the optimizers that the user gave. `stepping` is the one whose turn it is.
+        serves_a_loop: the script sets and clears `.grad` itself, so the groups never show shards.
         around: if set, the step goes through it, so that hooks see full tensors.
         after_update: called when the state may have new entries.
     """
 
     def __init__(self, optimizer: optim.Optimizer, parameters: Mapping[str, torch.Tensor]) -> None:
-        if not isinstance(optimizer, optim.Optimizer):
-            raise StrategyError(f"The optimizer is a {type(optimizer).__name__}.\n  Pass a torch.optim.Optimizer.")
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        if isinstance(optimizer, optim.SparseAdam | optim.LBFGS) or (closure and closure.default is closure.empty):
-            raise StrategyError(
-                f"{type(optimizer).__name__} needs a closure or sparse gradients, and a compiled step has neither.\n"
-                "  Use an optimizer that takes one dense gradient a step, such as AdamW."
-            )
+        self.members: list[optim.Optimizer] = members_of(optimizer)
+        for member in self.members:
+            refuse_unsupported(member)
         self.optimizer, self.parts = optimizer, parts_of(optimizer)
-        self.targets, self._originals, self._shown = dict(parameters), dict(parameters), dict(parameters)
+        self.stepping, self._only = self.members[0], self.members
+        self.serves_a_loop = False
+        self.targets, self.originals, self._shown = dict(parameters), dict(parameters), dict(parameters)
         self.around: Around | None = None
         self.after_update: Callable[[], None] = lambda: None
         self._name_of = {id(tensor): name for name, tensor in parameters.items()}
         self._original_of: dict[int, torch.Tensor] = {}
         self._seen: list[object] = []
-        self._is_stateless = False
+        self.is_stateless = False
         self._names: list[str] = []
         self._groups: dict[str, dict[str, Any]] = {}
         self._owners: dict[str, optim.Optimizer] = {}
-        self._updated: _Updated | None = None
-        self._fused_adam = FusedAdam(optimizer, self._original_of)
+        self._forget_targets()
 
-    @property
-    def is_elementwise(self) -> bool:
-        """Whether updating shards equals updating the whole. Others may say so with `elementwise = True`."""
-        return bool(getattr(self.optimizer, "elementwise", self._steps_like(_ELEMENTWISE)))
+    def _forget_targets(self) -> None:
+        self._updated: dict[optim.Optimizer, _Updated] = {}
+        self._fused = {member: FusedAdam(member, self._original_of) for member in self.members}
+
+    def needs(self) -> dict[str, Any]:
+        """What the update must be given of each parameter, as the fields of a `Request`."""
+        whole = [member for member in self.members if not is_elementwise(member)]
+        names = (
+            [name for member in whole for name in self.names_in(member)] if all(map(is_per_parameter, whole)) else []
+        )
+        return {"needs_whole_update": bool(whole), "whole_parameters": frozenset(names)}
+
+    def names_in(self, member: optim.Optimizer) -> list[str]:
+        """The parameters of one of the `members`."""
+        if len(self.members) == 1:
+            return self.names()
+        groups = set(map(id, member.param_groups))
+        return [name for name in self.names() if id(self._groups[name]) in groups]
+
+    @contextmanager
+    def only(self, member: optim.Optimizer) -> Iterator[None]:
+        """Inside, an update steps no other member."""
+        self._only = [member]
+        try:
+            yield
+        finally:
+            self._only = self.members
 
     @property
     def has_stand_ins(self) -> bool:
         """Whether some tensor that it updates is not the model's own."""
         return bool(self._original_of)
-
-    def _steps_like(self, classes: Sequence[type[optim.Optimizer]]) -> bool:
-        owner = next(cls for cls in type(self.optimizer).__mro__ if "step" in vars(cls))
-        return any(inspect.unwrap(owner.step) is inspect.unwrap(cls.step) for cls in classes)  # type: ignore[attr-defined]
 
     def names(self) -> list[str]:
         """The parameters that the optimizer holds now; groups may be added between steps."""
@@ -121,15 +137,16 @@ class LocalOptimizer:
             self._hold(self._shown)
             self._seen = list(chain.from_iterable((group, *group["params"]) for group in groups))
             # It is one pass over each shard where the others make several. Old counts may be on the wrong device.
-            if is_new and type(self.optimizer) in (optim.Adam, optim.AdamW) and not self.optimizer.state:
-                self._fuse_where_open()
+            for member in self.members if is_new else ():
+                if type(member) in (optim.Adam, optim.AdamW) and not member.state:
+                    fuse_where_open(member)
         return self._names
 
     def trainable(self) -> tuple[str, ...]:
         """Those of `names` that ask for a gradient."""
         names = self.names()
         with without_subclasses():  # A placeholder would run Python for each attribute.
-            return tuple(compress(names, map(attrgetter("requires_grad"), map(self._originals.get, names))))
+            return tuple(compress(names, map(attrgetter("requires_grad"), map(self.originals.get, names))))
 
     def holds(self, name: str) -> bool:
         """Whether the parameter was in the optimizer at the last call of `names`."""
@@ -159,40 +176,40 @@ class LocalOptimizer:
         """The state for this rank's shard of a parameter, in the innermost optimizer that holds it."""
         if name not in self._owners:
             return {}
-        state: dict[str, Any] = self.states()[self.parts.index(self._owners[name])].get(self._originals[name], {})
+        state: dict[str, Any] = self.states()[self.parts.index(self._owners[name])].get(self.originals[name], {})
         return state
 
     def set_state(self, name: str, state: dict[str, Any]) -> None:
         """Replace that state."""
         if name in self._owners:
             states = self.states()[self.parts.index(self._owners[name])]
-            states.pop(self._originals[name], None)
+            states.pop(self.originals[name], None)
             if state:
-                states[self._originals[name]] = state
+                states[self.originals[name]] = state
 
     def retarget(self, pieces: Mapping[str, tuple[torch.Tensor, bool]]) -> None:
         """Update these tensors from now on. Each comes with whether it is a shard."""
         self.names()
         self.states()
-        self._hold(self._originals)
+        self._hold(self.originals)
         for name, (tensor, is_shard) in pieces.items():
-            original, old = self._originals[name], self.targets[name]
+            original, old = self.originals[name], self.targets[name]
             if old is not original:
                 del self._name_of[id(old)], self._original_of[id(old)]
             self.targets[name] = self._shown[name] = original
             if tensor is not original:
                 target = self.targets[name] = nn.Parameter(tensor, tensor.is_floating_point() or tensor.is_complex())
                 self._name_of[id(target)], self._original_of[id(target)] = name, original
-                if is_shard:
+                if is_shard and not self.serves_a_loop:
                     self._shown[name] = seal_shard(target, original, name)
-        self._updated, self._seen = None, []
-        self._fused_adam = FusedAdam(self.optimizer, self._original_of)  # It holds the old targets.
+        self._seen = []
+        self._forget_targets()
         self.names()
 
     @contextmanager
     def showing_originals(self) -> Iterator[None]:
         """Inside, the groups hold the model's own parameters."""
-        shown, self._shown, self._seen = self._shown, self._originals, []
+        shown, self._shown, self._seen = self._shown, self.originals, []
         try:
             self.names()
             yield
@@ -204,14 +221,14 @@ class LocalOptimizer:
     def without_state(self) -> Iterator[None]:
         """Inside, no parameter has state in the optimizer that owns it, so a state dict has only the rest."""
         states = {name: self.state_of(name) for name in self.names()}
-        self._is_stateless = True
+        self.is_stateless = True
         try:
             for name in states:
                 self.set_state(name, {})
             with self.showing_originals():
                 yield
         finally:
-            self._is_stateless = False
+            self.is_stateless = False
             for name, state in states.items():
                 self.set_state(name, state)
 
@@ -220,7 +237,7 @@ class LocalOptimizer:
         local = weakref.ref(self)
 
         def hook(method: Callable[[], Any], _optimizer: optim.Optimizer, *args: Any) -> None:
-            if (call := method()) is not None and (alive := local()) is not None and not alive._is_stateless:
+            if (call := method()) is not None and (alive := local()) is not None and not alive.is_stateless:
                 call(*args)
 
         def rekey(_optimizer: optim.Optimizer) -> None:
@@ -251,6 +268,15 @@ class LocalOptimizer:
 
         Where `skip` is true nothing changes. A fused optimizer reads it on the device, so the host does not wait.
         """
+        for member in self._only:
+            self.stepping = member
+            own = set(self.names_in(self.stepping)) if len(self._only) > 1 else None
+            chosen = [own is None or name in own for name in names]
+            self._update(tuple(compress(names, chosen)), list(compress(gradients, chosen)), scale, skip)
+
+    def _update(
+        self, names: Sequence[str], gradients: list[torch.Tensor], scale: torch.Tensor | None, skip: torch.Tensor | None
+    ) -> None:
         updated = self._pieces_for(names)
         given = list(compress(gradients, updated.is_filled))
         if skip is not None and (self.around is not None or not self._prepare_to_skip(updated.names)):
@@ -265,21 +291,21 @@ class LocalOptimizer:
             is_fused = skip is None and self.around is None and self._step_fused(updated, given)
             if not is_fused:
                 self._step(updated, dict(zip(updated.names, given, strict=True)))
-        if not is_fused or self._fused_adam.has_new_counts or updated.in_float16:
+        if not is_fused or self._fused[self.stepping].has_new_counts or updated.in_float16:
             self.after_update()
 
     def _step_fused(self, updated: _Updated, gradients: list[torch.Tensor]) -> bool:
         with without_subclasses(), self._float16_widened(updated):  # Shards are sealed.
             for position in updated.in_float16:
                 gradients[position] = gradients[position].float()
-            return self._fused_adam.step(updated.targets, gradients)
+            return self._fused[self.stepping].step(updated.targets, gradients)
 
     def _step(self, updated: _Updated, gradients: dict[str, torch.Tensor | None]) -> None:
         during = ExitStack()
 
         def start() -> None:
             if self.has_stand_ins:
-                during.callback(self._hold, self._originals if self.around else self._shown)
+                during.callback(self._hold, self.originals if self.around else self._shown)
                 self._hold(self.targets)
                 entries = (entry for name in self._names for entry in self.state_of(name).values())
                 for tensor in [*(self.targets[name] for name in self._names), *entries]:
@@ -287,43 +313,43 @@ class LocalOptimizer:
                         during.callback(seal, tensor, tensor.why, type(tensor))
                         unseal(tensor)
             during.enter_context(self._float16_widened(updated))
-            during.callback(self._drop_gradients)
-            self._drop_gradients()
+            during.callback(self._swap_gradients, self._swap_gradients({}) if self.serves_a_loop else {})
+            self._swap_gradients({})
             for name, gradient in gradients.items():
                 self.targets[name].grad = gradient if gradient is None else gradient.to(self.targets[name].dtype)
 
-        vars(self.optimizer)["is_stepped_by_engine"] = True
+        vars(self.stepping)["is_stepped_by_engine"] = True
         try:
             if self.around is None:
                 start()
-                self.optimizer.step()
+                self.stepping.step()
             else:
                 with self.showing_originals():
-                    self.around(gradients, self.optimizer.step, start, during.close)
+                    self.around(gradients, self.stepping.step, start, during.close)
         finally:
             during.close()
-            del vars(self.optimizer)["is_stepped_by_engine"]
+            del vars(self.stepping)["is_stepped_by_engine"]
 
-    def _drop_gradients(self) -> None:
-        for name in self._names:
-            if not isinstance(target := self.targets[name], Placeholder):
-                target.grad = None
+    def _swap_gradients(self, gradients: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
+        """Give the targets these gradients or none, and return those that they had."""
+        targets = {name: target for name in self._names if not isinstance(target := self.targets[name], Placeholder)}
+        before = {name: target.grad for name, target in targets.items()}
+        for name, target in targets.items():
+            target.grad = gradients.get(name)
+        return before
 
     def _pieces_for(self, names: Sequence[str]) -> _Updated:
-        if self._updated is None or self._updated.given != names:
+        if self.stepping not in self._updated or self._updated[self.stepping].given != names:
             is_filled = [self.targets[name].numel() > 0 for name in names]
             filled = list(compress(names, is_filled))
             targets = [self.targets[name] for name in filled]
             in_float16 = [position for position, target in enumerate(targets) if target.dtype is torch.float16]
-            self._updated = _Updated(names, is_filled, filled, targets, in_float16)
-        return self._updated
+            self._updated[self.stepping] = _Updated(names, is_filled, filled, targets, in_float16)
+        return self._updated[self.stepping]
 
     def _prepare_to_skip(self, names: Sequence[str]) -> bool:
         """Whether the optimizer's own kernels can leave out a step."""
-        groups = self.optimizer.param_groups
-        if self._steps_like(_FUSED_ON_EVERY_DEVICE):
-            self._fuse_where_open()
-        if not self._steps_like(_FUSIBLE) or not all(group.get("fused") for group in groups):
+        if not can_skip(self.stepping):
             return False
         # Fused SGD leaves a new momentum buffer uninitialised if it skips. Zeros equal none, but for dampening.
         for name in (name for name in names if self._groups[name].get("momentum")):
@@ -335,26 +361,16 @@ class LocalOptimizer:
                 self.set_state(name, {**state, "momentum_buffer": torch.zeros_like(target, dtype=dtype)})
         return True
 
-    def _fuse_where_open(self) -> None:
-        """Choose the fused kernel for each group that leaves the choice to torch."""
-        for group in self.optimizer.param_groups:
-            is_open = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
-            if is_open and not any(target.dtype.is_complex for target in group["params"]):
-                group["fused"] = True
-                for target in group["params"]:
-                    if "step" in (state := self.optimizer.state.get(target, {})):
-                        state["step"] = state["step"].to(target.device, torch.float32)
-
     @contextmanager
     def _told_to_skip(self, skip: torch.Tensor | None) -> Iterator[None]:
         if skip is None:
             yield
             return
-        vars(self.optimizer)["found_inf"] = skip.float()  # As torch.amp.GradScaler passes it.
+        vars(self.stepping)["found_inf"] = skip.float()  # As torch.amp.GradScaler passes it.
         try:
             yield
         finally:
-            del vars(self.optimizer)["found_inf"]
+            del vars(self.stepping)["found_inf"]
 
     @contextmanager
     def _float16_widened(self, updated: _Updated) -> Iterator[None]:

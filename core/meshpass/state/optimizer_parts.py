@@ -12,6 +12,7 @@ from torch import optim
 
 from meshpass.capture.placeholders import PlaceholderParameter, placeholder, seal
 from meshpass.errors import MeshpassError
+from meshpass.state.several import members_of
 
 
 def parts_of(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
@@ -32,6 +33,8 @@ def copy_optimizer(optimizer: optim.Optimizer, memo: dict[int, Any]) -> optim.Op
 
     A scheduler's wrapper around `step` is left behind, since it would step the original.
     """
+    for member in (member for member in members_of(optimizer) if member is not optimizer):
+        copy_optimizer(member, memo)
     twin = memo[id(optimizer)] = object.__new__(type(optimizer))
     vars(twin).update(deepcopy({key: held for key, held in vars(optimizer).items() if key != "step"}, memo))
     return twin

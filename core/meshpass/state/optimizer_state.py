@@ -68,6 +68,11 @@ class OptimizerStates:
             return False
         return not any(map(self.group_of(name).get, ("fused", "capturable")))
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether reading all of it takes every rank."""
+        return any(placed.dist != self._shards.everywhere for placed in self.placed.values())
+
     def trains(self, name: str) -> bool:
         """Whether the optimizer holds this parameter."""
         return self.local is not None and self.local.holds(name)
@@ -132,9 +137,7 @@ class OptimizerStates:
         """Hand the optimizer what `put_in` has prepared."""
         if self.local is not None and self._targets:
             self.local.retarget(self._targets)
-            self._is_watchful = self.local.has_stand_ins or any(
-                placed.dist != self._shards.everywhere for placed in self.placed.values()
-            )
+            self._is_watchful = self.local.has_stand_ins or self.is_spread
         self._targets, unsettled, self._unsettled = {}, self._unsettled, []
         for name in unsettled:
             self._settle(name, ())
@@ -164,6 +167,14 @@ class OptimizerStates:
             for name in placed:
                 self._settle(name, ())
             self._note_entries()
+
+    def release(self) -> None:
+        """As `gathered`, for good. Collective."""
+        if self.local is not None:
+            for name in list(self.placed):
+                self.take_out(name)
+            self._read_sources(onto=self._shards.device)
+            self.local.retarget({name: (tensor, False) for name, tensor in self.local.originals.items()})
 
     def _current_entries(self) -> list[Any]:
         states = chain.from_iterable(state.values() for state in self.local.states()) if self.local else ()
@@ -227,7 +238,7 @@ class OptimizerStates:
         self._read_sources()
 
     def _after_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if any(placed.dist != self._shards.everywhere for placed in self.placed.values()):
+        if self.is_spread:
             state_dict["param_groups"] = _Incomplete()
 
     def groups(self) -> list[tuple[list[str], dict[str, Any]]]:

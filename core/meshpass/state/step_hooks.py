@@ -37,6 +37,7 @@ class HookedStep(TorchFunctionMode):
         self._watched = set(map(_memory_of, self._parameters.values()))
         self._is_open = self._is_gathered = self._is_abandoned = False
         self._depth = self.gathers = 0
+        self._earlier: dict[str, torch.Tensor | None] = {}
         self.failure: Exception | None = None
 
     def run(self, step: Callable[[], object], start_update: Callable[[], None], end_update: Callable[[], None]) -> None:
@@ -59,7 +60,7 @@ class HookedStep(TorchFunctionMode):
         assert self._store.optimizer.local is not None
         self._is_open = True
         try:
-            with innermost_step_hooks(self._store.optimizer.local.optimizer, before, after), self:
+            with innermost_step_hooks(self._store.optimizer.local.stepping, before, after), self:
                 step()
         except _AbandonedError:
             return
@@ -101,7 +102,7 @@ class HookedStep(TorchFunctionMode):
         store, self._is_gathered = self._store, True
         self.gathers += 1
         for name, parameter in self._parameters.items():
-            kept = store.arrangements[name]
+            kept, self._earlier[name] = store.arrangements[name], parameter.grad
             if name in store.updated:  # After the update, only the true copy is current.
                 true = kept.copies[0]
                 whole = store.shards.gather(store.tensors[true.name], kept.shape, true.dist).to(kept.dtype)
@@ -124,7 +125,7 @@ class HookedStep(TorchFunctionMode):
                 else:
                     true = store.arrangements[name].copies[0]
                     shard.copy_(merged(shard, store.shards.own(InMemory(parameter.grad), true.dist)))
-            parameter.grad = None
+            parameter.grad = None if parameter.grad is None else self._earlier.pop(name)
             store.take_edit(name, parameter.detach())
             if store.shown_copy(name) is None:
                 free(parameter, name, store.shards.device)

@@ -51,6 +51,8 @@ class Store:
         written: the tensors that steps change.
         updated: those that the last training program gives to the optimizer.
         has_sources: something may wait in a file, on some rank.
+        shared: the tensors that another Engine has too.
+        changed: those that have been given new values since that one last looked.
         generation: grows whenever a shard moves to other memory.
     """
 
@@ -62,6 +64,8 @@ class Store:
         self.arrangements: dict[str, Arrangement] = {}
         self.pending: dict[str, Source] = {}
         self.written: set[str] = set()
+        self.shared: set[str] = set()
+        self.changed: set[str] = set()
         self.generation = 0
         self.updated: set[str] = set()
         self.has_sources = bool(given)
@@ -108,10 +112,19 @@ class Store:
         trues = ((self.arrangements[name], self.arrangements[name].copies[0]) for name in self.updated)
         return any(true.dist != self.shards.everywhere or true.dtype != kept.dtype for kept, true in trues)
 
+    @property
+    def has_more_than_the_model(self) -> bool:
+        """Whether one rank's model and optimizer lack some of what a resumed run needs."""
+        return self.updates_pieces or not self.arrangements.keys() <= self.subject.tensors.keys()
+
     def is_spread(self, name: str) -> bool:
         """Whether some rank's model lacks the tensor, so that reading it takes every rank."""
         kept = self.arrangements[name]
         return not any(copy.dtype == kept.dtype and copy.dist == self.shards.everywhere for copy in kept.copies)
+
+    def is_plain(self, name: str) -> bool:
+        """Whether the model's own tensor is the only copy, on every rank."""
+        return len(self.arrangements[name].copies) == 1 and not self.is_spread(name)
 
     def shown_copy(self, name: str) -> Copy | None:
         """The copy that the model's own tensor is on this rank, if there is one."""
@@ -119,8 +132,8 @@ class Store:
         whole = (copy for copy in kept.copies if copy.dist.is_whole and self.shards.rank in copy.dist.mesh)
         return next((copy for copy in whole if copy.dtype == kept.dtype and name in self.subject.tensors), None)
 
-    def adopt(self, program: Program) -> None:
-        """Rearrange whatever `program` keeps differently from the programs before it. Collective."""
+    def adopt(self, program: Program) -> set[str]:
+        """Rearrange what `program` keeps differently from those before it, and return what it writes. Collective."""
         self.optimizer.take_edits()
         updated = {value.name for op in program.find("update") for value in op["parameters"]}
         changed = updated | {op["state"].name for op in program.find("write_state")}
@@ -144,6 +157,7 @@ class Store:
         if updated:
             self.updated = {name for name, group in states.items() if group[0].name in updated}
         self.optimizer.point_at_targets()
+        return {name for name in self.shared & states.keys() if any(state.name in changed for state in states[name])}
 
     def _for_reading(self, name: str, wanted: tuple[Copy, ...]) -> tuple[Copy, ...]:
         """A program that only reads a tensor neither disturbs training's copies nor costs it precision."""
@@ -151,7 +165,7 @@ class Store:
         if set(wanted) <= set(kept.copies):
             return kept.copies
         precise = self.pending[name].dtype if name in self.pending else kept.copies[0].dtype
-        if not self.optimizer.trains(name) or precise.itemsize <= wanted[0].dtype.itemsize:
+        if not (self.optimizer.trains(name) or name in self.shared) or precise.itemsize <= wanted[0].dtype.itemsize:
             return wanted
         return (Copy(f"kept:{name}", precise, wanted[0].dist), *wanted)
 
@@ -211,6 +225,7 @@ class Store:
         """Give a tensor new values, reading only this rank's shards; none, if no program has placed it yet."""
         copies = self.arrangements[name].copies if name in self.arrangements else ()
         self.pending.pop(name, None)
+        self.changed.add(name)
         # Until a step has run, a program may yet want more precision than the copies have.
         if not copies or (name not in self.written and source.dtype.itemsize > copies[0].dtype.itemsize):
             self.pending[name] = source
@@ -234,6 +249,7 @@ class Store:
         copies = self.arrangements[name].copies
         if name in self.pending and not torch.equal(self.pending[name].read(whole_box(whole.shape)).to(whole), whole):
             self.pending[name] = InMemory(whole)
+        self.changed.add(name)
         for copy in copies:
             held, new = self.tensors[copy.name], self.shards.own(InMemory(whole), copy.dist)
             held.copy_(merged(held, new))

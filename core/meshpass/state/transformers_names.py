@@ -40,6 +40,11 @@ def pretrained_part(model: nn.Module) -> tuple[str, Any] | None:
     return found[0] if found and all(path.startswith(found[0][0]) for path, _ in found) else None
 
 
+def transformers_class(model: nn.Module) -> str | None:
+    """The name of the model's class, if it is one of transformers' own."""
+    return type(model).__name__ if type(model).__module__.startswith("transformers.") else None
+
+
 def as_transformers_loads(model: nn.Module, stored: Mapping[str, Source]) -> dict[str, Source]:
     """`stored`, with what transformers' loader would take under the names, and in the forms, that `model` has."""
     if (part := pretrained_part(model)) is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,7 +30,7 @@ def first_values(subject: CapturedModule, weights: Weights | None, seed: int) ->
 
 
 def _from_files(subject: CapturedModule, weights: Weights) -> dict[str, Source]:
-    paths = [Path(weights)] if isinstance(weights, str | os.PathLike) else [Path(path) for path in weights]
+    paths = [_found(weights)] if isinstance(weights, str | os.PathLike) else [Path(path) for path in weights]
     files = {key: source for path in paths for file in _files_at(path) for key, source in _tensors_in(file).items()}
     _refuse_quantized(files, paths, subject)
     stored = as_transformers_loads(subject.model, files)
@@ -70,6 +71,26 @@ def _from_files(subject: CapturedModule, weights: Weights) -> dict[str, Source]:
         listing = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
         warnings.warn(f"weights has no tensor for {listing}; they start untrained.", MeshpassWarning, stacklevel=2)
     return sources
+
+
+def _found(given: str | os.PathLike[str]) -> Path:
+    """Text that looks like a hub name, and is no path here, is downloaded to the host's cache. Its ranks take turns."""
+    path = Path(given)
+    is_name = (
+        isinstance(given, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", given) and path.suffix != ".safetensors"
+    )
+    if not is_name or path.exists() or (len(path.parts) > 1 and path.parent.exists()):
+        return path
+    try:
+        from huggingface_hub import snapshot_download
+
+        patterns = ["config.json", "model.safetensors.index.json", "model.safetensors", "model-*.safetensors"]
+        return Path(snapshot_download(str(given), allow_patterns=patterns))
+    except Exception as error:
+        raise CheckpointError(
+            f"{given} is no file or folder here, and could not be had from the Hugging Face hub: {error}\n"
+            "  Check the name, and that huggingface_hub is installed."
+        ) from None
 
 
 def _refuse_quantized(files: dict[str, InFiles], paths: list[Path], subject: CapturedModule) -> None:
@@ -144,7 +165,7 @@ def _tensors_in(path: Path) -> dict[str, InFiles]:
     except (SafetensorError, OSError) as error:
         raise CheckpointError(
             f"{path} cannot be read as safetensors: {error}\n"
-            "  Pass files or a folder on this host; huggingface_hub.snapshot_download gives a model's folder."
+            "  Pass files or a folder on this host, or a model's name on the Hugging Face hub."
         ) from None
     shapes = {key: tuple(tensor.shape) for key, tensor in mapped.items()}
     return {key: InFiles(s, mapped[key].dtype, [StoredPiece(file, key, whole_box(s))]) for key, s in shapes.items()}

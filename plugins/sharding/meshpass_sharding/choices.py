@@ -9,7 +9,7 @@ from meshpass.plugin import BATCH_AXIS, Choice, Outline, ProcessMesh, Sketch
 
 def choices(outline: Outline) -> list[Choice]:
     """Each stage, over all of the batch axis or over groups of each size."""
-    if outline.program.needs_whole_update:
+    if outline.program.needs_whole_update and not outline.program.whole_parameters:
         return []
     ranks, fixed = len(outline.program.mesh.ranks), outline.strategy.sharding.degree
     degrees = [fixed] if fixed else [None, *(degree for degree in range(2, ranks) if ranks % degree == 0)]

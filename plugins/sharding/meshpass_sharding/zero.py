@@ -10,6 +10,7 @@ from meshpass.plugin import Builder, Context, Op, Phase, PrePass, Program, Strat
 from meshpass_sharding.casts import is_narrowing
 from meshpass_sharding.gradients import ShardedGradient
 from meshpass_sharding.layouts import Slicing
+from meshpass_sharding.owners import owners_of
 from meshpass_sharding.weights import Gathers, Stored, is_read_only_in_low_precision
 
 
@@ -37,7 +38,7 @@ class Zero(PrePass):
         if degree == 1:
             context.note(f"sharding has nothing to do: it is given one rank of {over}")
             return
-        _require_elementwise_optimizer(program)
+        _require_separable_optimizer(program)
         slicings = _choose_slicings(program, degree, axes)
         stored = _store_in_shards(list(slicings) if self.stage == 3 else _masters(program, slicings, context), slicings)
         Gathers(program, stored, once_a_step=self.stage < 3).insert()
@@ -70,13 +71,14 @@ def _checked_degree(degree: int, ranks: int, over: str) -> int:
     return degree
 
 
-def _require_elementwise_optimizer(program: Program) -> None:
-    if program.needs_whole_update:
+def _require_separable_optimizer(program: Program) -> None:
+    if program.needs_whole_update and not program.whole_parameters:
         raise StrategyError(
             "sharding gives the optimizer slices of each parameter, but this one is not known to be element-wise, "
             "so its update could differ.\n"
-            "  Use SGD or one of the Adam family, or turn sharding off. If your optimizer does treat each element "
-            "alone, set `elementwise = True` on it."
+            "  Use SGD, the Adam family, Muon or Adafactor, or turn sharding off. If your optimizer does treat each "
+            "element alone, set `elementwise = True` on it, and if it treats each parameter alone, "
+            "`per_parameter = True`."
         )
 
 
@@ -112,8 +114,19 @@ def _shard_gradients(program: Program, update: Op, slicings: dict[Value, Slicing
 def _shard_update(program: Program, update: Op, slicings: dict[Value, Slicing], stored: dict[Value, Stored]) -> None:
     """Have the optimizer update shards, and refresh from them whatever stands for the same weights."""
     builder, parameters = Builder(program).after(update), []
+    owners = owners_of(program, update)
     for parameter, updated in zip(update["parameters"], update.results, strict=True):
-        if slicing := slicings.get(parameter):
+        if (slicing := slicings.get(parameter)) and parameter in owners:
+            whole, readers, state = updated.layout, list(updated.users), program.states[parameter.name]
+            updated.dist = owners[parameter]
+            shard = builder.reshard(updated, slicing.sharded(whole))
+            if all(user is update for user in parameter.users):  # A master weight.
+                parameter.dist = updated.dist
+            else:
+                builder.write_state(state, shard if parameter in stored else slicing.gather(builder, shard, whole))
+                parameter = program.add_state(f"owned:{state.name}", updated.layout, copy_of=state).value
+            _hand_on(program, updated, readers, Stored(shard, slicing, whole), stored)
+        elif slicing:
             whole = updated.layout
             if parameter not in stored:
                 state = program.states[parameter.name]

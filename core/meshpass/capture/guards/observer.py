@@ -111,7 +111,14 @@ class Observer(Walk):
     At and under the `opened` paths it puts stand-ins, through which values become inputs of the program.
     """
 
-    def __init__(self, roots: dict[str, Any], own: Mapping[int, str], opened: Opened, device: torch.device) -> None:
+    def __init__(
+        self,
+        roots: dict[str, Any],
+        own: Mapping[int, str],
+        opened: Opened,
+        device: torch.device,
+        keeps_all: bool = False,
+    ) -> None:
         self.assumptions = Assumptions(HostInputs(device), opened.inputs)
         self.touched: set[int] = set()
         self.valued: dict[int, str] = {}
@@ -119,7 +126,7 @@ class Observer(Walk):
         self.differentiable: set[int] = set()
         """Those of `touched` that were used with gradients on."""
         self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
-        self._opened = opened
+        self._opened, self._keeps_all = opened, keeps_all
         self._stand_ins: dict[Slot, Any] = {}
         self._used_entries: list[str] = []
         self._shadows: dict[tuple[int, str], tuple[dict[str, Any], Any] | None] = {}
@@ -405,7 +412,8 @@ class Observer(Walk):
             def is_wanted(tensor: torch.Tensor) -> bool:
                 may_be = is_read and not old and example_size(tensor.numel()) * tensor.itemsize <= _LARGEST_GUESS
                 return (
-                    is_carried
+                    self._keeps_all
+                    or is_carried
                     or may_be
                     or not tensor.ndim
                     or not (isinstance(tensor, FakeTensor) and tensor.requires_grad)

@@ -28,7 +28,7 @@ class ByTotals(Shares):
         self._statistics: set[Value] = set()
 
     def rewrite(self, op: Op, builder: Builder) -> None:
-        if op.operands and op.operands[0] in self._statistics and _is_count(op):
+        if op.operands and op.operands[0] in self._statistics and is_count(op):
             op.result.replace_uses(self._over_count(builder, op.operands[0], op))
         if self.own.isdisjoint(op.operands):
             return
@@ -59,7 +59,7 @@ class ByTotals(Shares):
             return super().combined(builder, value)
         if op.kind == "aten.div" and op.args.get("rounding_mode") is None and self._is_sum(op["self"]):
             total, count = op["self"], op["other"]
-            if _is_count(op):
+            if is_count(op):
                 return self._over_count(builder, self.total(builder, total), op)
             if count in self.own and not count.shape:
                 return builder.call(aten.div.Tensor, self.total(builder, total), self.total(builder, count))
@@ -97,6 +97,7 @@ class ByTotals(Shares):
         return builder.call(aten.div.Tensor, total, builder.cast(count, division.result.tensor_dtype))
 
 
-def _is_count(op: Op) -> bool:
+def is_count(op: Op) -> bool:
+    """Whether it divides by a number of elements."""
     is_division = op.kind == "aten.div" and len(op.operands) == 1
     return is_division and (op.tags.get(COUNT, (None,))[0] == op.result.name or isinstance(op["other"], SymbolicSize))

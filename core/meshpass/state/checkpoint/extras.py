@@ -48,7 +48,7 @@ def adapter_of(subject: CapturedModule) -> dict[str, Any] | None:
     if config.is_prompt_learning:  # Its file has what the prompt's encoder computes.
         return {"config_json": text, "keys": None}
     with subject.holding(subject.hollow()):
-        state = model.state_dict()
+        state = subject.state_as_held()
         chosen = peft.get_peft_model_state_dict(model, state, model.active_adapter, save_embedding_layers=False)
     keys = {storage_id(tensor): key for key, tensor in state.items() if isinstance(tensor, torch.Tensor)}
     found = {key: keys.get(storage_id(tensor)) for key, tensor in chosen.items()}

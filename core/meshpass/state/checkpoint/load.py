@@ -13,6 +13,7 @@ from meshpass.state.checkpoint.manifest import Manifest, StoredOptimizer
 from meshpass.state.checkpoint.reader import Reader
 from meshpass.state.checkpoint.save import state_dict_keys
 from meshpass.state.checkpoint.values import decode
+from meshpass.state.several import kind_of
 from meshpass.state.store import Store
 
 _OWN_SETTINGS = ("fused", "foreach", "capturable", "differentiable")
@@ -111,7 +112,7 @@ def _matching_tensors(manifest: Manifest, store: Store, skipped: list[str]) -> d
 def _matching_optimizer(manifest: Manifest, store: Store, skipped: list[str]) -> StoredOptimizer | None:
     if store.optimizer.local is None:
         return None
-    stored, kind = manifest.optimizer, type(store.optimizer.local.optimizer).__name__
+    stored, kind = manifest.optimizer, kind_of(store.optimizer.local.optimizer)
     groups = [set(names) for names, _ in store.optimizer.groups()]
     if stored is None or stored.kind != kind:
         skipped.append(f"the optimizer is {stored and stored.kind} there, and {kind} here")
@@ -127,7 +128,7 @@ def _matching_optimizer(manifest: Manifest, store: Store, skipped: list[str]) ->
 
 
 def _scheduler_matches(manifest: Manifest, scheduler: Any, skipped: list[str]) -> bool:
-    stored, kind = manifest.scheduler and manifest.scheduler[0], type(scheduler).__name__
+    stored, kind = manifest.scheduler and manifest.scheduler[0], kind_of(scheduler)
     if stored != kind:
         skipped.append(f"the scheduler is {stored} there, and {kind} here")
     return stored == kind

@@ -91,6 +91,7 @@ class Manifest(BaseModel):
     model: dict[str, StoredWeight]
     trainable_only: bool
     model_config_json: str | None
+    model_class: str | None = None
     plugins: dict[str, StoredTensor]
     optimizer: StoredOptimizer | None
     scheduler: tuple[str, Any] | None
@@ -126,6 +127,11 @@ def holds_checkpoint(folder: Any) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     """The manifest of a checkpoint, checked against its own checksum."""
     file = folder / MANIFEST
+    if not holds_checkpoint(folder) and (folder / ".metadata").is_file():
+        raise CheckpointError(
+            f"{folder} is in torch.distributed.checkpoint's format, which is pickled.\n"
+            "  If you trust it, convert it with `meshpass import`, and pass the result as weights=."
+        )
     if not holds_checkpoint(folder):
         raise CheckpointError(f"{file} is missing.\n  Pass a folder that engine.save has written.")
     try:

@@ -27,8 +27,10 @@ from meshpass.state.checkpoint.folder import begin, commit, committed, flush, re
 from meshpass.state.checkpoint.manifest import MANIFEST, Manifest, checksum
 from meshpass.state.checkpoint.values import dtype_name, encode
 from meshpass.state.optimizer_state import is_per_element
+from meshpass.state.several import kind_of
 from meshpass.state.sources import InMemory, Source, whole_box
 from meshpass.state.store import Store
+from meshpass.state.transformers_names import transformers_class
 
 _NOT_FINITE = "not-finite"
 Address = tuple[str, ...]
@@ -222,7 +224,7 @@ def _manifest(store: Store, snapshot: Snapshot, reports: list[Any]) -> Manifest:
             (names, encode({key: value for key, value in group.items() if key != "params"}, "A parameter group"))
             for names, group in store.optimizer.groups()
         ]
-        kind = type(store.optimizer.local.optimizer).__name__
+        kind = kind_of(store.optimizer.local.optimizer)
         optimizer = {"kind": kind, "groups": groups, "tensors": tree["optimizer"], "others": tree["others"]}
         if has_own_state_dict(store.optimizer.local.optimizer):
             optimizer["own"] = encode(own_state_dict(store.optimizer.local), "The optimizer's state dict")
@@ -236,10 +238,10 @@ def _manifest(store: Store, snapshot: Snapshot, reports: list[Any]) -> Manifest:
             "model": {name: tree["model"][name] for name in store.subject.tensors if name in tree["model"]},
             "trainable_only": snapshot.trainable_only,
             "model_config_json": describe() if describe else None,
+            "model_class": transformers_class(store.subject.model),
             "plugins": tree["plugins"],
             "optimizer": optimizer,
-            "scheduler": scheduler
-            and (type(scheduler).__name__, encode(scheduler.state_dict(), "The scheduler's state")),
+            "scheduler": scheduler and (kind_of(scheduler), encode(scheduler.state_dict(), "The scheduler's state")),
             "seed": snapshot.seed,
             "steps": snapshot.steps,
             "loop": encode(snapshot.loop, "The state of fit's callbacks"),

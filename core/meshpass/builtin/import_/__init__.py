@@ -1,0 +1,1 @@
+"""From a torch.distributed.checkpoint folder to plain weight files."""

@@ -1,0 +1,238 @@
+"""One call of the model, as a node of the script's autograd graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from meshpass._torch import version, without_subclasses
+from meshpass.capture import Batch, Task
+from meshpass.capture.called_module import OUTPUT, batch_of_call
+from meshpass.compiler.lending import input_gradient
+from meshpass.distributed.consistency import all_or_none, check_same_call, digest, meet, require_same
+from meshpass.engine.loop.halves import Halves, Reduced
+from meshpass.engine.loop.outputs import deferred, watch
+from meshpass.engine.loop.stepper import WATCHED_CALLS, CallStepper
+from meshpass.errors import MeshpassError, RankError
+from meshpass.layout.symbolic import at
+
+Cotangents = Mapping[str, torch.Tensor | None]
+
+
+def call_model(
+    stepper: CallStepper, path: str, args: tuple[Any, ...], kwargs: dict[str, Any], differentiates: bool
+) -> Any:
+    """The output of the module at `path` for this rank's samples. Collective."""
+    kind = stepper.world.device.type
+    autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
+    try:
+        batch = batch_of_call(path, args, kwargs, autocast)
+    except MeshpassError as error:
+        with stepper.compiled_code():
+            stepper.fail_together(error, "train" if differentiates else "predict")
+    call = Call(stepper, batch, "train" if differentiates else "predict", autocast == (kind, torch.float16))
+    return call.output()
+
+
+class _Compiled(torch.autograd.Function):
+    """Forward has run already. `tie` stands for the parameters."""
+
+    @staticmethod
+    def forward(context: Any, call: Call, outputs: dict[str, torch.Tensor], tie: Any, *inputs: torch.Tensor) -> Any:
+        context.call, context.names = call, list(outputs)
+        context.set_materialize_grads(False)
+        return tuple(tensor.data for tensor in outputs.values())
+
+    @staticmethod
+    def backward(context: Any, *cotangents: torch.Tensor | None) -> Any:
+        return None, None, None, *context.call.backward(dict(zip(context.names, cotangents, strict=True)))
+
+
+class Call:
+    """Runs forward when it is made, and again if backward or the script wants something that the first run left out.
+
+    Attributes:
+        is_stale: a weight that it used has been updated since.
+    """
+
+    def __init__(self, stepper: CallStepper, batch: Batch, task: Task, may_underflow: bool) -> None:
+        self._stepper, self._task, self._may_underflow = stepper, task, may_underflow
+        self._inputs = [batch.tensors[position] for position in batch.with_gradient]
+        self._late: dict[str, torch.Tensor] | None = None
+        self.is_stale = False
+        with stepper.compiled_code():
+            # Copies, since the script may refill its tensors before backward.
+            self._batch = batch.with_tensors([tensor.detach().clone() for tensor in batch.tensors])
+            self._habits, self._number = stepper.habits(batch, task), stepper.next_call(batch, task)
+            self.halves = stepper.start(self._batch, task, self._number, self._habits.weights)
+        self._habits.last = self.halves.split.lent
+        self._guards = self.halves.running.guards[0]
+        self._numbers, self._versions = self._guards.numbers(), self._weight_versions()
+        stepper.gradients.start_forward(stepper.trainable(task))
+        stepper.waiting.add(self)
+
+    def output(self) -> Any:
+        """What the model returns. Its assignments to Python state are made too."""
+        stepper, halves = self._stepper, self.halves
+        outputs, lent = self._joined(halves), halves.split.lent
+        self._guards.write(outputs, stepper.world.device)
+        self._log(outputs)
+        if self._habits.calls <= WATCHED_CALLS:
+            for name in lent.costs.keys() & outputs.keys():
+                watch(outputs[name], partial(self._habits.read.add, name))
+        for name, (shape, dtype) in lent.dropped.items():
+            sizes = at(shape, next(iter(halves.sizes.values.values())))
+            outputs[name] = deferred(
+                sizes, dtype, stepper.world.device, name in lent.reaches, partial(self._compute, name)
+            )
+        form = halves.running.plan.compiled.output
+        assert form is not None
+        return form.rebuild(outputs)
+
+    def _joined(self, halves: Halves) -> dict[str, torch.Tensor]:
+        outputs, halves.outputs = halves.outputs, {}
+        carrying = {name: outputs[name] for name in halves.split.lent.reaches if name in outputs}
+        if carrying:
+            joined = _Compiled.apply(self, carrying, self._stepper.gradients.tie, *self._inputs)  # type: ignore[no-untyped-call]
+            outputs.update(zip(carrying, joined, strict=True))
+        return outputs
+
+    def _log(self, outputs: Mapping[str, torch.Tensor]) -> None:
+        self._stepper.logs.update({name: t for name, t in outputs.items() if name[0] != "(" and name != "loss"})
+
+    def _weight_versions(self) -> list[int]:
+        tensors = self._stepper.store.subject.tensors
+        with without_subclasses():
+            return [version(tensors[name].tensor) for name in self.halves.split.layouts]
+
+    def _compute(self, name: str) -> torch.Tensor:
+        """An output that was dropped."""
+        if self._late is None:
+            stepper, what = self._stepper, f"The model's output{name.removeprefix(OUTPUT)[:-1]}"
+            why = f"{what} was not read in the first {WATCHED_CALLS} calls, so it is no longer computed"
+            remedy = f"Read it, on any rank, in one of the first {WATCHED_CALLS} calls."
+            if self.is_stale:
+                raise MeshpassError(f"{why}, and the weights have been updated since this one.\n  {remedy}")
+            with stepper.compiled_code():
+                meet(stepper.world, "a late output", stepper.in_force.strategy.timeout, why, remedy)
+                self._habits.caller = replace(self._habits.caller, dropped=())
+                twin = object.__new__(Call)
+                vars(twin).update(vars(self), halves=self._repeated(self._habits.weights, why, remedy))
+            stepper.waiting.add(twin)
+            with torch.set_grad_enabled(self._task == "train"):
+                self._late = twin._joined(twin.halves)
+        return self._late[name]
+
+    def _repeated(self, weights: dict[str, float], why: str, remedy: str) -> Halves:
+        """Forward once more, as it was then. Collective."""
+        stepper, first = self._stepper, self.halves
+
+        def require_same_state() -> None:
+            stepper.capturer.see(self._batch)
+            if first.running.checks.islands:
+                raise MeshpassError(f"{why}. Forward cannot run again for it, since it has an island.\n  {remedy}")
+            is_same = self._guards.hold() and self._guards.numbers() == self._numbers
+            if not is_same or self._has_carried_on() or self._weight_versions() != self._versions:
+                raise MeshpassError(f"{why}. Forward cannot run again for it: the model has changed since.\n  {remedy}")
+
+        all_or_none(stepper.world, require_same_state)
+        tensors = stepper.store.tensors
+        now = {name: tensors[name].clone() for name in first.buffers}
+        try:
+            for name, before in first.buffers.items():
+                tensors[name].copy_(before)
+            stepper.view.note_unedited()
+            return stepper.start(self._batch, self._task, self._number, weights)
+        finally:
+            for name, latest in now.items():
+                tensors[name].copy_(latest)
+            stepper.view.note_unedited()
+
+    def _has_carried_on(self) -> bool:
+        """Whether forward reads a tensor that it has since replaced."""
+        assumed = self._guards.assumptions
+        return not assumed.writes.tensor_paths <= assumed.unread
+
+    def backward(self, cotangents: Cotangents) -> list[torch.Tensor | None]:
+        """Add to the parameters' gradients, and return those of the inputs. Collective."""
+        stepper, given = self._stepper, {name: one for name, one in cotangents.items() if one is not None}
+        if torch.is_grad_enabled():
+            raise MeshpassError(
+                "create_graph=True asks for the gradient of a compiled backward.\n"
+                "  Take that gradient inside the forward of the module that you parallelize, and return the penalty."
+            )
+        wanted = stepper.gradients.wanted()
+        with stepper.compiled_code():
+            used, factor = self._agree(given)
+            self._habits.read.update(used)
+            reduced = self._reduced(given, used, factor)
+            halves = self.halves
+            reached = frozenset[str]().union(*(halves.split.lent.reaches[name] for name in used))
+            names = halves.used([name for name in halves.split.layouts if name in reached and name in wanted])
+            stepper.gradients.add(names, reduced, halves.split.layouts)
+        stepper.finished[halves.split] = halves
+        outputs, halves.outputs = halves.outputs, {}
+        self._log(outputs)
+        found = [
+            outputs.get(name) if name in reached else None for name in map(input_gradient, self._batch.with_gradient)
+        ]
+        return [one if one is None else one.to(like.device) for one, like in zip(found, self._inputs, strict=True)]
+
+    def _agree(self, given: Mapping[str, torch.Tensor]) -> tuple[list[str], float | None]:
+        """The outputs that have a gradient on some rank and, if all ranks have one, the factor on a run ahead."""
+        world, halves, factor = self._stepper.world, self.halves, None
+        if halves.split.lent.runs_ahead and given.keys() <= halves.weights.keys():
+            ratios = {given[name].item() / weight if name in given else 0.0 for name, weight in halves.weights.items()}
+            factor = ratios.pop() if len(ratios) == 1 else None
+        is_changed = self.is_stale or self._weight_versions() != self._versions
+        rows = check_same_call(world, "backward", [self._number, digest(list(given)), digest(factor), is_changed])
+        require_same([row[0] for row in rows], RankError, "calls in backward", "Build the loss alike on every rank.")
+        if any(row[3] for row in rows):
+            raise MeshpassError(
+                "A weight was updated or written to between a forward and its backward.\n"
+                "  Call backward before the optimizer's step, or call the model again."
+            )
+        used = list(given)
+        if any(row[1] != rows[0][1] for row in rows):
+            used = sorted(set[str]().union(*world.gather_objects(used)))
+        is_common = all(row[2] == rows[0][2] for row in rows) and (factor == 1 or not self._may_underflow)
+        return used, factor if is_common else None
+
+    def _reduced(self, given: Mapping[str, torch.Tensor], used: list[str], factor: float | None) -> Reduced:
+        habits, lent, share = self._habits, self.halves.split.lent, 1 / self._stepper.data_size
+        is_covered = set(used) <= set(lent.differentiated)
+        if not is_covered:
+            habits.caller = replace(habits.caller, differentiated=tuple(sorted({*habits.caller.differentiated, *used})))
+        if lent.runs_ahead and factor is not None and self.halves.can_go_on:
+            return self.halves.scaled(factor)
+        if lent.runs_ahead:
+            own = {
+                name: given[name].item() if name in given and given[name].numel() == 1 else 0.0 for name in lent.reaches
+            }
+            why = "Under pipeline or accumulate_steps backward has run already, for another loss than the script's"
+            self.halves = self._repeated(
+                own, why, "Call backward once, on the model's loss times a number that all ranks share."
+            )
+            everyone = self._stepper.world.gather_objects(own)
+            if all(theirs == own for theirs in everyone):
+                habits.weights = {name: weight for name, weight in own.items() if weight and math.isfinite(weight)}
+            else:
+                self._stepper.warn(
+                    "The ranks weigh the model's loss differently. Under pipeline or accumulate_steps, each such "
+                    "step is computed twice.\n  Pass the weight to the model, and multiply there.",
+                    "weights",
+                )
+            return self.halves.scaled(1)
+        if not is_covered or not self.halves.can_go_on:
+            why = (
+                "Backward runs a second time"
+                if is_covered
+                else "The loss uses another output than the model's own loss"
+            )
+            self.halves = self._repeated({}, why, "Add the losses up and call backward once, straight after forward.")
+        return self.halves.backward(given, share)

@@ -1,0 +1,100 @@
+"""Data of which each data rank has its own: behind a DistributedSampler, or a stream that is split by rank."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from meshpass.distributed import Communicator
+from meshpass.distributed.consistency import check_same_call, digest
+from meshpass.engine.batches import share_leaders
+from meshpass.engine.data import Batches, Delivery, Loading, distributed_sampler
+from meshpass.errors import BatchError, CheckpointError, MeshpassWarning
+from meshpass.hooks import BATCH_AXIS
+from meshpass.layout import ProcessMesh
+
+
+class OwnBatches(Batches):
+    """Training ends a pass when the first rank runs out. Evaluation counts every sample, and each once.
+
+    With `in_turn` the ranks' batches are each a global batch, as metrics need where shares differ in shape.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        loading: Loading,
+        seed: int,
+        world: Communicator,
+        shares: ProcessMesh,
+        trains: bool,
+        in_turn: bool,
+    ) -> None:
+        self._world, self._trains, self._in_turn, self._given = world, trains, in_turn, loading
+        self._index, self._count = shares.index(world.rank, BATCH_AXIS), shares.size(BATCH_AXIS)
+        self._leaders = sorted(set(share_leaders(shares)), key=lambda rank: shares.index(rank, BATCH_AXIS))
+        if type(loading.batch_size) is int and not isinstance(data, DataLoader):
+            if loading.batch_size % self._count:
+                raise BatchError(
+                    f"batch_size is {loading.batch_size}, over {self._count} data ranks.\n  Give a multiple of those."
+                )
+            loading = replace(loading, batch_size=loading.batch_size // self._count)
+        sampler = distributed_sampler(data)
+        if sampler is not None and (sampler.rank, sampler.num_replicas) != (self._index, self._count):
+            raise BatchError(
+                f"The DistributedSampler is for rank {sampler.rank} of {sampler.num_replicas}, but this is data rank "
+                f"{self._index} of {self._count}.\n  Give it rank=engine.data_rank and num_replicas=engine.data_size."
+            )
+        super().__init__(data, loading, digest(seed, self._index), lambda: (0, 1))
+        self.stored_seed = seed
+        if sampler is not None and not trains:  # It repeats a few samples to even out the ranks.
+            self.samples_wanted = len(range(self._index, len(data.dataset), self._count))
+        self._description: list[int | None] = []
+
+    def compare(self) -> None:
+        """Learn what the other ranks have. Collective."""
+        described = self._world.gather_objects(super().describe())
+        self._description = [number for rank in self._leaders for number in described[rank]]
+
+    def describe(self) -> list[int | None]:
+        """Those of each data rank."""
+        return self._description
+
+    def loading_for(self, other: Any) -> Loading:
+        """With the batch size over all ranks."""
+        return Loading() if isinstance(other, DataLoader) or self._loader else replace(self._given, shuffle=False)
+
+    def resume_stream(self, states: Sequence[Any]) -> None:
+        """From this data rank's."""
+        if len(states) != self._count:
+            raise CheckpointError(f"The checkpoint has the streams of {len(states)} data ranks, not {self._count}.")
+        super().resume_stream([states[self._index]])
+
+    def streams(self) -> list[Any]:
+        """The state of each data rank's. Collective."""
+        states = self._world.gather_objects(self.stream_state())
+        return [states[rank] for rank in self._leaders]
+
+    def read(self, number: int, skip: int = 0) -> Iterator[Delivery]:
+        """Collective."""
+        for loaded in itertools.chain(super().read(number, skip), itertools.repeat(None)):
+            has = [row[0] for row in check_same_call(self._world, "reading each rank's data", [loaded is not None])]
+            if loaded is not None and all(has) and not self._in_turn:
+                yield Delivery(loaded.batch, True)
+            elif not any(has):
+                return
+            elif self._trains:
+                warnings.warn(
+                    f"Rank {has.index(0)} has run out of data, so the pass ends and the others leave batches unread.",
+                    MeshpassWarning,
+                    stacklevel=2,
+                )
+                return
+            else:
+                batches = self._world.gather_objects(loaded if self._world.rank in self._leaders else None)
+                yield from (one for rank in self._leaders if (one := batches[rank]) is not None)
