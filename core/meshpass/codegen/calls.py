@@ -38,6 +38,7 @@ class Intrinsic(StrEnum):
     SHARD_NUMBER = "rt.shard_number"
     RECV = "rt.recv"
     RESEED = "rt.reseed"
+    RESIZED = "rt.resized"
     ROOT = "rt.root"
     SEND = "rt.send"
     SQUARE_SUM = "rt.square_sum"

@@ -160,6 +160,16 @@ class Runtime:
     with_strides = staticmethod(with_strides)
 
     @staticmethod
+    def resized(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+        """A contiguous tensor of `shape`, cut off or padded with zeros at the end of each dim."""
+        if tensor.shape == tuple(shape):
+            return tensor.contiguous()
+        common = tuple(slice(min(sizes)) for sizes in zip(tensor.shape, shape, strict=True))
+        result = tensor.new_zeros(shape)
+        result[common] = tensor[common]
+        return result
+
+    @staticmethod
     def store(slot: torch.Tensor, tensor: torch.Tensor) -> None:
         if slot.data_ptr() != tensor.data_ptr():
             slot.copy_(tensor)

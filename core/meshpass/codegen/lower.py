@@ -127,9 +127,12 @@ class _Lowering:
     def _to_local(self, op: Op) -> list[Var]:
         """Where a size is ragged on one side of the edge only, the same tensor gets a variable of the other shape."""
         (given,) = self._operands(op)
-        if not any(map(is_ragged_size, sizes_in([op["value"].shape, op.result.shape]))):
+        made = self.dense(op.result, given.memory)
+        if any(map(is_ragged_size, sizes_in([op["value"].shape, op.result.shape]))):
+            return [self.emit(op, Intrinsic.CONTIGUOUS, [given], made)]
+        if op["value"].local_shape(self.rank) == made.tensor.shape:
             return [given]
-        return [self.emit(op, Intrinsic.CONTIGUOUS, [given], self.dense(op.result, given.memory))]
+        return [self.emit(op, Intrinsic.RESIZED, [given, made.tensor.shape], made)]
 
     _from_local = _to_local
 

@@ -35,7 +35,7 @@ def _has_grouped_kernel(op: Op, device: torch.device) -> bool:
 
 
 def _group(program: Program, op: Op, rules: RuleTable) -> bool:
-    key, value = (_before_repetition(op[name], op) for name in ("key", "value"))
+    key, value = (before_repetition(op[name], op) for name in ("key", "value"))
     if key is None or value is None or (distinct := key.shape[_HEADS]) != value.shape[_HEADS]:
         return False
     heads = op["query"].shape[_HEADS]
@@ -64,8 +64,11 @@ def _repeated(builder: Builder, source: Value, like: Value) -> Value:
     return builder.reshape(source, like.shape)
 
 
-def _before_repetition(value: Value, user: Op) -> Value | None:
-    """The `[batch, heads, length, width]` that `value` repeats, perhaps with a dim of 1 after the heads."""
+def before_repetition(value: Value, user: Op) -> Value | None:
+    """The tensor whose heads the keys or values of the attention `user` repeat, if they do.
+
+    It is `[batch, heads, length, width]`, perhaps with a dim of 1 after the heads, and perhaps of another dtype.
+    """
     op = _past_annotations(value).producer
     if op is not None and op.kind == "aten._to_copy":
         op = _past_annotations(op["self"]).producer
@@ -83,7 +86,8 @@ def _before_repetition(value: Value, user: Op) -> Value | None:
             return None
     elif op.kind != "aten.repeat_interleave" or len(op.operands) != 1 or op.args.get("dim") not in (_HEADS, _HEADS - 4):
         return None
-    return op.operands[0] if (op.layout.mesh, op.stage) == (user.layout.mesh, user.stage) else None
+    meshes = {one.dist.mesh if one.dist else one.mesh for one in (op, user)}
+    return op.operands[0] if len(meshes) == 1 and op.stage == user.stage else None
 
 
 def _past_annotations(value: Value) -> Value:

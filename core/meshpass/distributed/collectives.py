@@ -98,10 +98,12 @@ class Group:
         lengths = ([part.numel() * tensor.itemsize for part in parts] for parts in (places, shards))
         return Pending(self._world.all_to_all(self._ranks, as_bytes(received), as_bytes(sent), *lengths), unpack, sent)
 
-    def shift(self, tensor: torch.Tensor, offset: int) -> Pending:
-        """Send `tensor` to the member `offset` places further on, in a ring."""
+    def shift(self, tensor: torch.Tensor, offset: int | Sequence[int]) -> Pending:
+        """Send `tensor` to the member `offset` places further on, in a ring. Each member may have its own offset."""
         sent, received = tensor.contiguous(), tensor.new_empty(tensor.shape)
-        peers = ((self.index - offset) % self.size, (self.index + offset) % self.size)
+        offsets = [offset] * self.size if isinstance(offset, int) else offset
+        targets = [(index + own) % self.size for index, own in enumerate(offsets)]
+        peers = (targets.index(self.index), targets[self.index])
         lengths = ([sent.nbytes * (index == peer) for index in self._piece_in_row] for peer in peers)
         work = self._world.all_to_all(self._ranks, as_bytes(received), as_bytes(sent), *lengths)
         return Pending(work, lambda: [received], sent)

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from meshpass._torch import OpOverload
+from meshpass.errors import CompileError
 from meshpass.ir.op import Op, OpDist, Origin, Phase, Role, Value
 from meshpass.ir.program import Input, Program, State
 from meshpass.ir.signature import infer_results, kind_of, name_arguments
@@ -139,17 +140,26 @@ class Builder:
         return op.result
 
     def to_local(self, value: Value, placements: Mapping[str, Placement], shape: Shape) -> Value:
-        """Enter a per-rank region over these axes. `shape` is that of a rank's own tensor."""
+        """Enter a per-rank region over these axes. `shape` is that of a rank's own tensor.
+
+        A shard that is shorter, as the last ones of an uneven split are, is padded with zeros at its end.
+        """
         return self._edge("to_local", value, placements, shape)
 
     def from_local(self, value: Value, placements: Mapping[str, Placement], shape: Shape) -> Value:
-        """Leave one. `shape` is the global shape."""
+        """Leave one. `shape` is the global shape. What a rank has beyond its shard of that is dropped."""
         return self._edge("from_local", value, placements, shape)
 
     def _edge(self, kind: str, value: Value, placements: Mapping[str, Placement], shape: Shape) -> Value:
         if not placements:
             return value
         return self.create(kind, [(shape, value.dtype, None)], value=value, placements=dict(placements)).result
+
+    def shift(self, value: Value, axis: str, offset: int | tuple[int, ...] = 1) -> Value:
+        """In a region, each rank sends `value` `offset` places round a ring. A tuple has an offset for each rank."""
+        if isinstance(offset, tuple) and len({(i + n) % len(offset) for i, n in enumerate(offset)}) < len(offset):
+            raise CompileError(f"The offsets {offset} send two ranks' tensors to one.\n  Give each its own target.")
+        return self.create("shift", [(value.shape, value.dtype, None)], value=value, axes=(axis,), offset=offset).result
 
     def exchange(self, value: Value, counts: Value, axis: str, rows: int, returns: bool = False) -> Value:
         """In a region, rank `i` sends `counts[i, j]` rows to rank `j`, or if it `returns` them, gets them back."""
@@ -219,6 +229,7 @@ class Cloner:
         copy.values_made = source.values_made
         copy.micro_batches, copy.needs_whole_update = source.micro_batches, source.needs_whole_update
         copy.records, copy.data_axes = source.records, source.data_axes
+        copy.position_axes = source.position_axes
 
     def state(self, state: State) -> Value:
         """Add a copy of `state`, and return its value."""

@@ -75,6 +75,7 @@ class Program:
         needs_whole_update: the optimizer is not element-wise, so it must not be given shards.
         records: what is known of each kind of op, the plugins' included.
         data_axes: the mesh axes that the batch is split over, first cut first.
+        position_axes: those that a forward pass has split each sample over. Weights are replicated along them too.
     """
 
     def __init__(self, mesh: ProcessMesh) -> None:
@@ -84,6 +85,7 @@ class Program:
         self.micro_batches = 1
         self.needs_whole_update = False
         self.records, self.data_axes = BUILTIN_RECORDS, DEFAULT_DATA_AXES
+        self.position_axes: tuple[str, ...] = ()
         self.values_made = 0
         self._ragged: Symbols | None = None
         # A ring through one sentinel makes insertion and removal O(1).

@@ -32,7 +32,10 @@ def _other_edge(op: Op) -> tuple[str, dict[str, Any]]:
 
 
 def _shift_back(op: Op) -> tuple[str, dict[str, Any]]:
-    return "shift", {"axes": op["axes"], "offset": -op["offset"]}
+    if isinstance(offset := op["offset"], int):
+        return "shift", {"axes": op["axes"], "offset": -offset}
+    back = {(index + own) % len(offset): -own for index, own in enumerate(offset)}
+    return "shift", {"axes": op["axes"], "offset": tuple(back[index] for index in range(len(offset)))}
 
 
 def _send_back(op: Op) -> tuple[str, dict[str, Any]]:

@@ -13,6 +13,7 @@ from meshpass.capture.regions import (
     uneven_all_to_all,
 )
 from meshpass.compiler.complete import expected_layouts
+from meshpass.compiler.grouped_heads import before_repetition
 from meshpass.compiler.inline import inline
 from meshpass.cost import Cluster, Estimate, op_seconds
 from meshpass.engine.jobs import (
@@ -160,6 +161,7 @@ __all__ = [
     "axis_index",
     "axis_owners",
     "axis_size",
+    "before_repetition",
     "box_shape",
     "chunk",
     "current_mesh",

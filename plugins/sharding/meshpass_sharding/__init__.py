@@ -22,7 +22,7 @@ class ShardingSection(Section):
     degree: int | None = Field(default=None, ge=1, strict=True)
     """How many consecutive ranks share one copy: a divisor of the ranks along `axes`, by default all of them."""
     axes: list[str] | None = Field(default=None, min_length=1)
-    """The mesh axes to shard over, by default the data axes. Each weight uses those on which it is replicated."""
+    """The mesh axes to shard over, by default the data axes and `cp`. A weight uses those it is replicated on."""
 
 
 @hookimpl

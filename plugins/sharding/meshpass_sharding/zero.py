@@ -31,7 +31,7 @@ class Zero(PrePass):
         for axis in self.axes or ():
             if axis not in (known := program.mesh.dim_names):
                 raise StrategyError(f"sharding.axes has {axis!r}, which the mesh lacks.\n  {suggest(axis, known)}")
-        axes = tuple(dict.fromkeys(self.axes or program.data_axes))
+        axes = tuple(dict.fromkeys(self.axes or (*program.data_axes, *program.position_axes)))
         ranks, over = math.prod(map(program.mesh.size, axes)), " x ".join(axes)
         degree = _checked_degree(self.degree or ranks, ranks, over)
         if degree == 1:

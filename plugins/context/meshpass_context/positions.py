@@ -1,0 +1,76 @@
+"""Following the positions from attention through the model, to the ops that mix them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from meshpass.plugin import Builder, DistAttr, Op, Program, RuleTable, Shard, Value
+from meshpass_context.axis import AXIS, split
+from meshpass_context.factors import follow, neighbours
+from meshpass_context.windows import Window, is_pick, rewrite_pick
+
+_MOST_PICKS = 2
+"""A loop over the positions picks each, and one gather serves it better."""
+
+
+def activations(program: Program) -> set[Value]:
+    """What comes of both the batch and a weight. What comes of one alone, each rank has or can cheaply compute."""
+    weights = [state.value for state in program.states.values() if state.kind == "parameter"]
+    return program.downstream([entry.value for entry in program.inputs]) & program.downstream(weights)
+
+
+class Positions:
+    """Where the positions lie in each activation, and which ops other than attention need more than a rank's own."""
+
+    def __init__(self, program: Program, rules: RuleTable, known: Mapping[Value, Shard], attention: set[Op]) -> None:
+        self._program, self._ranks = program, program.mesh.size(AXIS)
+        self._shards, self._mixing = dict(known), dict[Op, None]()
+        followed, unseen = activations(program), list(known)
+        for value in unseen:
+            for op in neighbours(value):
+                if op in attention or not op.results or op.kind == "accumulate":
+                    continue
+                if (found := follow(op, rules, value, self._shards[value], self._ranks)) is None:
+                    self._mixing[op], found = None, _across(op, value, self._shards[value])
+                new = {one: shard for one, shard in found.items() if one in followed and one not in self._shards}
+                self._shards |= new
+                unseen += new
+
+    def keep_split(self, layouts: Mapping[Value, DistAttr]) -> None:
+        """Rewrite what needs only its neighbours' positions. Before and after the rest, have them split."""
+        in_order = [op for op in self._program.ops if op in self._mixing and layouts[op.results[0]].mesh.size(AXIS) > 1]
+        light = {op: how for op in in_order if (how := self._lighter(op)) is not None}
+        # Next to an op that gathers, all positions are there anyway.
+        heavy = {op for op in in_order if op not in light}
+        for op in (*in_order, *reversed(in_order)):
+            if op in light and (op["self"].producer in heavy or op.result.users.keys() <= heavy):
+                heavy.add(op)
+        tensors = dict.fromkeys(value for op in in_order if op in heavy for value in (*op.operands, *op.results))
+        for value in tensors:
+            if value in self._shards and (source := value.producer) is not None:
+                users = {user for user in value.users if source not in heavy or user not in heavy}
+                builder = Builder(self._program).after(source, mesh=layouts[value].mesh)
+                value.replace_uses(split(builder, value, self._shards[value]), users.__contains__)
+        for op, how in light.items():
+            if op not in heavy:
+                builder = Builder(self._program).before(op, mesh=layouts[op.result].mesh)
+                if isinstance(how, Window):
+                    how.rewrite(builder)
+                else:
+                    rewrite_pick(builder, op, how)
+
+    def _lighter(self, op: Op) -> Window | int | None:
+        """The op as a window, or the dim along which it picks."""
+        if len(op.operands) != 1 or (shard := self._shards.get(source := op.operands[0])) is None:
+            return None
+        if is_pick(op, shard):
+            return shard.dim if sum(is_pick(user, shard) for user in source.users) <= _MOST_PICKS else None
+        return Window.of(op, shard, self._ranks)
+
+
+def _across(op: Op, value: Value, shard: Shard) -> dict[Value, Shard]:
+    """No rule says where the positions are past such an op. A wrong guess costs time, and changes no number."""
+    if shard != Shard(shard.dim):
+        return {}
+    alike = (one for one in (*op.operands, *op.results) if len(one.shape) == len(value.shape))
+    return {one: shard for one in alike if one.shape[shard.dim] not in (0, 1)}
