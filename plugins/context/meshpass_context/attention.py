@@ -18,6 +18,11 @@ def square_of(op: Op) -> Shape:
     return op["query"].shape[-2], op["key"].shape[-2]
 
 
+def trained_values(program: Program) -> set[Value]:
+    """What may need a gradient."""
+    return program.downstream([state.value for state in program.states.values() if state.trainable])
+
+
 def is_regular(op: Op) -> bool:
     """Whether it is over `[batch, heads, length, width]`, and each key head serves a run of query heads."""
     query, key, value = (op[name].shape for name in ("query", "key", "value"))
@@ -66,19 +71,21 @@ def find_spelled_out(program: Program, rules: RuleTable, ranks: int) -> list[Spe
 def _product_near(
     scores: Value, rules: RuleTable, ranks: int, from_batch: Collection[Value], forward: bool
 ) -> tuple[Op, Value, Shard] | None:
-    """The nearest product, past ops that keep rows and columns apart, with its operand that has only the columns."""
+    """The nearest product, past ops that keep the rows apart, with its operand that has only the columns."""
     unseen = [(scores, Shard(len(scores.shape) - 2), Shard(len(scores.shape) - 1))]
     seen = {scores}
     for value, rows, columns in unseen:
         for op in list(value.users) if forward else filter(None, [value.producer]):
             by_rows, by_columns = (follow(op, rules, value, shard, ranks) or {} for shard in (rows, columns))
             if op.record.flops:
-                for operand in op.operands:
+                for operand in reversed(op.operands):  # What `baddbmm` adds comes first.
                     if by_rows and operand in by_columns and operand not in by_rows and operand in from_batch:
                         return op, operand, by_columns[operand]
                 continue
             for other in op.results if forward else op.operands:
-                if other in by_rows and other in by_columns and other not in seen:
+                # A column may be added for the softmax and dropped after it, as an attention sink's is.
+                is_alike = not by_columns and len(other.shape) == len(value.shape) and other.shape[columns.dim] != 1
+                if other in by_rows and (other in by_columns or is_alike) and other not in seen:
                     seen.add(other)
-                    unseen.append((other, by_rows[other], by_columns[other]))
+                    unseen.append((other, by_rows[other], by_columns.get(other, columns)))
     return None

@@ -7,7 +7,7 @@ each query's reach, and then the terms of a recipe.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -19,8 +19,11 @@ from meshpass_context.recipe import block_of
 TILE = (512, 8192)
 """The most queries and keys of a block whose mask or scores have to be held."""
 
-_OUTWEIGHED = 1e8
+OUTWEIGHED = 1e8
 """No score makes up for a mask that is this much below its row's largest."""
+
+FILL = -1e30
+"""Stands for a finite number that a model puts in the place of masked scores. Added to a score, it rounds that away."""
 
 
 class Run(NamedTuple):
@@ -68,7 +71,7 @@ def reach(positions: torch.Tensor, terms: Sequence[torch.Tensor], recipe: str, k
         counts = block_of(recipe, terms, run.positions, slice(0, keys))
         if counts.is_floating_point():
             mask = counts.to(wide(counts.dtype))
-            counts = ~((mask == -torch.inf) | (mask.amax(-1, keepdim=True) - mask > _OUTWEIGHED))
+            counts = ~((mask == -torch.inf) | (mask.amax(-1, keepdim=True) - mask > OUTWEIGHED))
         flags = counts.to(torch.uint8)
         has_any = flags.amax(-1).bool()
         found[:, :, run.rows, 0] = flags.argmax(-1).where(has_any, keys)
@@ -78,7 +81,12 @@ def reach(positions: torch.Tensor, terms: Sequence[torch.Tensor], recipe: str, k
 
 @dataclass(frozen=True)
 class Attention:
-    """The operands of one call."""
+    """The operands of one call.
+
+    Attributes:
+        masking: what gradients a row has whose keys are all masked by a huge finite number. `fused`: those of torch's
+            fused op. `exact`: those of a softmax. `filled`: the same for the values, and none for the scores.
+    """
 
     query: torch.Tensor
     key: torch.Tensor
@@ -89,6 +97,7 @@ class Attention:
     recipe: str
     is_causal: bool
     scale: float
+    masking: str
 
     def blocks(self) -> Iterator[tuple[slice, slice, Block]]:
         """Each block in which a query sees a key, with its rows of the queries and of the keys."""
@@ -98,10 +107,13 @@ class Attention:
             operands = query[:, :, queries.rows], key[:, :, keys.rows], value[:, :, keys.rows]
             yield queries.rows, keys.rows, Block(*operands, mask, is_causal, self.scale)
 
-    def _visible(self) -> Iterator[tuple[Run, Run, bool]]:
+    @property
+    def _is_fused(self) -> bool:
         widths = self.key.shape[-1], self.value.shape[-1]
-        is_whole = not self.mask and is_fused(self.query.device, self.query.dtype, widths, False)
-        rows, columns = (None, None) if is_whole else TILE
+        return is_fused(self.query.device, self.query.dtype, widths, bool(self.mask))
+
+    def _visible(self) -> Iterator[tuple[Run, Run, bool]]:
+        rows, columns = (None, None) if not self.mask and self._is_fused else TILE
         reaches = self.mask[0].cpu() if self.mask else None
         for queries, keys in product(runs(self.query_positions, rows), runs(self.key_positions, columns)):
             parts = [(queries, keys, False)]
@@ -144,7 +156,17 @@ class Attention:
 
     def backward(self, gradient: torch.Tensor, result: torch.Tensor, sums: torch.Tensor) -> list[torch.Tensor]:
         """What these keys add to the gradients of query, key and value. `result` and `sums` are over all keys."""
-        log_sum = (sums[..., 0] + sums[..., 1].log()).nan_to_num(nan=torch.nan, neginf=0.0)
+        log_sum, factor = sums.unbind(-1)
+        if self.masking == "filled":
+            is_filled = (log_sum < FILL / 2)[..., None]
+            unfilled = replace(self, query=self.query.masked_fill(is_filled, 0), masking="exact")
+            of_query, *shared = unfilled.backward(gradient, result, sums)
+            return [of_query.masked_fill_(is_filled, 0), *shared]
+        if not self.mask or (self.masking == "fused" and self._is_fused):
+            log_sum = log_sum + factor.log()
+        else:  # A huge log would round the factor away.
+            gradient = gradient / factor.where(factor != 0, 1.0)[..., None]
+        log_sum = log_sum.nan_to_num(nan=torch.nan, neginf=0.0)
         gradient, result = gradient.contiguous(), result.contiguous()
         totals = [t.new_zeros(t.shape, dtype=wide(t.dtype)) for t in (self.query, self.key, self.value)]
         for rows, columns, block in self.blocks():

@@ -9,9 +9,10 @@ from dataclasses import replace
 import torch
 
 from meshpass.plugin import Builder, Context, DistAttr, Op, Program, Shard, Value
-from meshpass_context.attention import distinct_heads, is_regular, kept_heads, square_of
+from meshpass_context.attention import distinct_heads, is_regular, kept_heads, square_of, trained_values
 from meshpass_context.axis import AXIS, enter, gathered, leave, mesh_of, numbers, split, with_size
 from meshpass_context.costs import MODES, Sizes, nominal_cluster, seconds
+from meshpass_context.fusing import MASKING
 from meshpass_context.masks import Mask, as_recipe, with_causality
 from meshpass_context.ops import ATTEND
 
@@ -41,7 +42,7 @@ class FusedRewriter:
 
     def __init__(self, program: Program, context: Context, mode: str, layouts: Mapping[Value, DistAttr]) -> None:
         self._program, self._context, self._mode, self._layouts = program, context, mode, layouts
-        self._trained = program.downstream([state.value for state in program.states.values() if state.trainable])
+        self._trained = trained_values(program)
         self._masks: dict[Hashable, Mask | None] = {}
         self._cluster = nominal_cluster(context.device)
 
@@ -125,8 +126,8 @@ def _repeated(builder: Builder, value: Value, heads: int) -> Value:
 def _attend(builder: Builder, op: Op, operands: list[Value], mask: Mask) -> Op:
     positions = [numbers(builder, length) for length in square_of(op)]
     scale = int(op["query"].shape[-1]) ** -0.5 if op["scale"] is None else float(op["scale"])
-    is_causal, dtype = op["is_causal"] and not mask.operands, op.result.dtype
-    return builder.call_op(ATTEND, *operands, *positions, list(mask.operands), mask.recipe, is_causal, scale, dtype)
+    options = op["is_causal"] and not mask.operands, scale, op.tags.get(MASKING, "fused"), op.result.dtype
+    return builder.call_op(ATTEND, *operands, *positions, list(mask.operands), mask.recipe, *options)
 
 
 def _by_queries(builder: Builder, op: Op, mask: Mask, parts: int, mode: str) -> Value:

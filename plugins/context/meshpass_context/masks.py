@@ -56,6 +56,11 @@ def with_causality(builder: Builder, mask: Value | None, square: Shape) -> Value
     return builder.call(aten.masked_fill.Scalar, mask, hidden, -math.inf if mask.is_differentiable else 0)
 
 
+def has_recipe(builder: Builder, rules: RuleTable, mask: Value) -> bool:
+    """Whether `as_recipe` would find one."""
+    return _Reader(builder, rules).visit(mask, ()) is not None
+
+
 def as_recipe(builder: Builder, rules: RuleTable, mask: Value, square: Shape) -> Mask | None:
     """None if the mask needs a tensor with a row for each query and a column for each key to be computed."""
     reader = _Reader(builder, rules)
@@ -89,7 +94,7 @@ class _Reader:
             return self.visit(op.operands[0], views)
         if op.kind == "aten.full":
             return self._term(self._builder.clone(op, op.operands, [(1, 1)]).result, views)
-        if _keeps_square(op):
+        if keeps_square(op):
             return self.visit(op["self"], (op, *views))
         if not self._is_step(op):
             return None
@@ -142,7 +147,8 @@ def _is_stored(value: Value) -> bool:
     return value.producer is None
 
 
-def _keeps_square(op: Op) -> bool:
+def keeps_square(op: Op) -> bool:
+    """Whether it is a view under which the last two dims stay the last two."""
     if op.kind == "aten.permute":
         count = len(op["dims"])
         return {dim % count for dim in op["dims"][-2:]} == {count - 2, count - 1}

@@ -25,6 +25,7 @@ _COMMON = {
     "recipe": "str",
     "is_causal": "bool",
     "scale": "float",
+    "masking": "str",
     "dtype": "ScalarType",
 }
 COMMON = tuple(_COMMON)

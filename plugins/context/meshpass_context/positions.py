@@ -35,6 +35,9 @@ class Positions:
                 new = {one: shard for one, shard in found.items() if one in followed and one not in self._shards}
                 self._shards |= new
                 unseen += new
+        # Completion splits all that follows a split tensor, but what precedes one only if every user agrees.
+        made = ((value, value.producer) for value in self._shards if value not in known)
+        self._first = dict.fromkeys(v for v, op in made if op and self._shards.keys().isdisjoint(op.operands))
 
     def keep_split(self, layouts: Mapping[Value, DistAttr]) -> None:
         """Rewrite what needs only its neighbours' positions. Before and after the rest, have them split."""
@@ -46,8 +49,8 @@ class Positions:
             if op in light and (op["self"].producer in heavy or op.result.users.keys() <= heavy):
                 heavy.add(op)
         tensors = dict.fromkeys(value for op in in_order if op in heavy for value in (*op.operands, *op.results))
-        for value in tensors:
-            if value in self._shards and (source := value.producer) is not None:
+        for value in tensors | self._first:
+            if value in self._shards and (source := value.producer) is not None and layouts[value].mesh.size(AXIS) > 1:
                 users = {user for user in value.users if source not in heavy or user not in heavy}
                 builder = Builder(self._program).after(source, mesh=layouts[value].mesh)
                 value.replace_uses(split(builder, value, self._shards[value]), users.__contains__)

@@ -18,9 +18,10 @@ from meshpass.plugin import (
     Value,
     expected_layouts,
 )
-from meshpass_context.attention import FUSED, SpelledOut, find_spelled_out, square_of
+from meshpass_context.attention import FUSED, SpelledOut, find_spelled_out, square_of, trained_values
 from meshpass_context.axis import AXIS, gathered, split
 from meshpass_context.fused import FusedRewriter, with_heads_dim
+from meshpass_context.fusing import fuse
 from meshpass_context.masks import spell_out_triangles
 from meshpass_context.positions import Positions
 
@@ -50,6 +51,7 @@ class SplitPositions(PrePass):
         fused = [with_heads_dim(program, op) for op in program.find(FUSED)]
         spelled = find_spelled_out(program, context.rules, ranks)
         spell_out_triangles(program, {*map(square_of, fused), *(one.softmax.result.shape[-2:] for one in spelled)})
+        program.remove_dead_ops()
         layouts = expected_layouts(program, context.rules)
         fused = [op for op in fused if _is_open(layouts[op.result])]
         spelled = [one for one in spelled if _is_open(layouts[one.softmax.result])]
@@ -57,6 +59,13 @@ class SplitPositions(PrePass):
             _without_attention(program, context)
             return
         context.decisions[_HAS_FOUND] = True
+        if spelled:
+            trained = trained_values(program)
+            fused += [op for one in spelled if (op := fuse(program, context.rules, one, trained))]
+            program.remove_dead_ops()
+            layouts = expected_layouts(program, context.rules)
+            spelled = find_spelled_out(program, context.rules, ranks)
+            spelled = [one for one in spelled if _is_open(layouts[one.softmax.result])]
 
         known = {v: Shard(len(v.shape) - 2) for op in fused for v in (*op.operands[:3], op.result)}
         known |= {one.softmax.result: Shard(len(one.softmax.result.shape) - 2) for one in spelled}
@@ -95,4 +104,4 @@ def _split_rows(program: Program, attention: SpelledOut, layouts: Mapping[Value,
     for product, value, shard in attention.shared:
         whole = gathered(Builder(program).before(product, mesh=layouts[product.result].mesh), value, shard)
         product.set_operands([whole if operand is value else operand for operand in product.operands])
-    return "gather, with a rank's rows of the mask and scores, because it is spelled out"
+    return "gather, with a rank's rows of the mask and scores, because its scores are not just scaled and masked"

@@ -71,11 +71,45 @@ def without_heads(query, key, value, **options):
     return fused(*(t.flatten(0, 1) for t in (query, key, value)), **options).unflatten(0, query.shape[:2])
 
 
-def spelled_out(query, key, value, is_causal=False):
+def spelled_out(query, key, value, attn_mask=None, is_causal=False, fill=-torch.inf, cap=None):
+    key, value = (shared.repeat_interleave(query.shape[1] // key.shape[1], 1) for shared in (key, value))
     scores = query @ key.mT / 2
+    scores = scores if cap is None else cap * (scores / cap).tanh()
     if is_causal:
-        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, fill) if attn_mask.dtype is torch.bool else scores + attn_mask
     return scores.softmax(-1) @ value
+
+
+def filled(query, key, value, **options):
+    return spelled_out(query, key, value, fill=-1e9, **options)
+
+
+def capped(query, key, value, **options):
+    return spelled_out(query, key, value, cap=3.0, **options)
+
+
+def by_einsum(query, key, value, attn_mask):
+    scores = torch.einsum("bkhd,bqhd->bhqk", key.transpose(1, 2), query.transpose(1, 2)) * torch.tensor(0.5)
+    weights = torch.where(attn_mask, scores, -torch.inf).softmax(-1)
+    return torch.einsum("bhqk,bhkd->bqhd", weights, value).transpose(1, 2)
+
+
+def by_baddbmm(query, key, value, attn_mask):
+    added = attn_mask.expand(*query.shape[:3], -1).flatten(0, 1)
+    scores = torch.baddbmm(added, query.flatten(0, 1), key.flatten(0, 1).mT, beta=2.0, alpha=0.5)
+    return scores.softmax(-1).bmm(value.flatten(0, 1)).unflatten(0, query.shape[:2])
+
+
+def in_groups(query, key, value, attn_mask):
+    scores = query.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT
+    return (scores.masked_fill(~attn_mask[:, None], -torch.inf).softmax(-1) @ value[:, :, None]).flatten(1, 2)
+
+
+def with_a_sink(query, key, value, attn_mask):
+    scores = (query @ key.mT).masked_fill(~attn_mask, -torch.inf)
+    return torch.cat([scores, scores.new_ones(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1] @ value
 
 
 class Layer(nn.Module):
@@ -106,11 +140,20 @@ def each_token(logits, batch):
 
 class Model(nn.Module):
     def __init__(
-        self, mask=causal, heads=4, key_heads=None, value_width=WIDTH, attend=fused, mix=None, loss=next_token, layers=1
+        self,
+        mask=causal,
+        heads=4,
+        key_heads=None,
+        value_width=WIDTH,
+        attend=fused,
+        mix=None,
+        loss=next_token,
+        layers=1,
+        positions=40,
     ):
         super().__init__()
         self.mask, self.loss = mask, loss
-        self.embed, self.place = nn.Embedding(VOCAB, heads * WIDTH), nn.Embedding(40, heads * WIDTH)
+        self.embed, self.place = nn.Embedding(VOCAB, heads * WIDTH), nn.Embedding(positions, heads * WIDTH)
         self.layers = nn.ModuleList(Layer(heads, key_heads or heads, value_width, attend, mix) for _ in range(layers))
         self.head = nn.Linear(heads * WIDTH, VOCAB)
 
@@ -144,3 +187,13 @@ def batches(*lengths, samples=2, source=None):
 
 def strategy(mode="auto", ranks=2, **more):
     return {"context": {"mode": mode}, **more, "mesh": {**more.get("mesh", {}), "cp": ranks}}
+
+
+def notes(plan):
+    return "\n".join(note for note in plan.compiled.notes if note.startswith("context"))
+
+
+def local_shapes(plan, rank=0):
+    """Of each tensor that the rank computes or receives."""
+    made = [value for op in plan.program(rank).ops if not op.record.is_view for value in op.results]
+    return {tuple(value.local_shape(rank)) for value in made if value.dtype is not None}
