@@ -11,7 +11,7 @@ import torch
 
 from random_jobs.model import Form, run_source, write_model
 from random_jobs.reference import default_dtype, train_plainly
-from random_jobs.strategy import Annotator, draw_mesh, draw_strategy, left_to_planner, with_experts
+from random_jobs.strategy import Annotator, draw_mesh, draw_strategy, left_to_planner, with_context, with_experts
 
 FAMILY = 8
 
@@ -140,9 +140,10 @@ def _family(number):
             mesh = draw_mesh(rng)
             pipelined, amp = "pp" in mesh and rng.random() < 0.85, rng.random() < 0.15
             mesh = mesh if amp else with_experts(random.Random(f"experts {number}"), mesh)
+            mesh = with_context(random.Random(f"context {number}"), mesh)
             job = _candidate(rng, number * FAMILY, mesh, pipelined, amp)
             longer = replace(job, sizes=(*job.sizes[:-1], (job.sizes[-1][0], job.form.positions + 1)))
-            for candidate in [longer, job] if rng.random() < 0.1 else [job]:
+            for candidate in [longer, job] if rng.random() < (0.3 if "cp" in mesh else 0.1) else [job]:
                 if _trains(candidate, averaged=False):
                     return candidate, pipelined, amp
 
@@ -150,6 +151,8 @@ def _family(number):
 def _candidate(rng, seed, mesh, pipelined, amp):
     sizes = (rng.choice(choices) for choices in ([2, 3, 4], [4, 4, 6], [4, 5]))
     form = Form(*sizes, takes_ids=rng.random() < 0.5, gives_classes=rng.random() < 0.5)
+    if "cp" in mesh:
+        form = replace(form, positions=rng.choice([2, 3, 4, 5, 7, 8, 9]))
     # Rounding moves a value across a kink, and then no tolerance is sound.
     without = ["kinked", "random"] if amp else []
     blocks = rng.choice([1, 1, 2]) + (min(mesh["pp"], 3) - 1 + (rng.random() < 0.4) if pipelined else 0)

@@ -19,6 +19,7 @@ ROUNDED_RUNS, MARGIN = 4, 6
 REFUSALS = {
     "nothing uses a mesh axis": (auto.StrategyError, "Nothing uses the mesh axis"),
     "mpu has no weight left to split": (auto.StrategyError, "mpu finds nothing to split"),
+    "context has no attention that counts": (auto.StrategyError, "context finds no attention"),
     "a module is named whose result is unused": (auto.StrategyError, "computes nothing in a module|matches no module"),
     "mpu.exclude names no parameter in use": (auto.StrategyError, "mpu.exclude: .* matches no parameter"),
     "nothing fits the memory limit": (auto.StrategyError, "Nothing fits in"),

@@ -131,6 +131,8 @@ def write_block(rng, name, shape, annotator, without):
     x, a = torch.randn(2, EXAMPLE_SAMPLES, *shape)
     body = Body(rng, values | {"self": owner, "x": x, "a": a, "mask": torch.ones(EXAMPLE_SAMPLES, shape[0])})
     tables = [moves.LAYERS, moves.ATTENTION, moves.VIEWS, moves.ARITHMETIC, moves.REDUCTIONS]
+    if "cp" in annotator.mesh:
+        any(body.attempt(*choose_line(rng, moves.ATTENTION + moves.MASKED.lstrip(), without)) for _ in range(10))
     for _ in range(rng.randint(1, 5)):
         (table,) = rng.choices(tables, [5, 1, 5, 4, 4])
         # With no dim for positions, attention is across the samples.

@@ -52,6 +52,18 @@ x = M(x) | nn.TransformerEncoderLayer({n}, {h}, {k}, 0.0, "gelu", batch_first=Tr
 x = (x @ x.mT).tril().softmax(-1) @ x
 """
 
+# Attention that context parallelism reads a mask from, and ops that move positions a little.
+MASKED = """
+i = torch.arange({c}); q, k, v = (t.unflatten(-1, ({h}, -1)).transpose(1, 2) for t in M(x).chunk(3, -1)); x = F.scaled_dot_product_attention(q, k, v, (i <= i[:, None]) & (i[:, None] - i < {k})).transpose(1, 2).flatten(2) | nn.Linear({n}, 3 * {n})
+i = (1 - mask).cumsum(1); q, k, v = (t.unflatten(-1, ({h}, -1)).transpose(1, 2) for t in M(x).chunk(3, -1)); x = F.scaled_dot_product_attention(q, k, v, (i[:, None] == i[..., None]).tril()[:, None]).transpose(1, 2).flatten(2) | nn.Linear({n}, 3 * {n})
+q, k, v = (m(x).unflatten(-1, (-1, 2)).transpose(1, 2) for m in M[:3]); x = M[3](F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)) | nn.ModuleList([nn.Linear({n}, 6), nn.Linear({n}, 2), nn.Linear({n}, 2), nn.Linear(6, {n})])
+q, k, v = M(x).unflatten(-1, (3, {h}, -1)).permute(2, 0, 3, 1, 4); x = ((q @ k.mT / 2).masked_fill(mask[:, None, :, None] * mask[:, None, None] == 0, -1e9).softmax(-1) @ v).transpose(1, 2).flatten(2) | nn.Linear({n}, 3 * {n}) ! kinked
+q, k, v = M(x).unflatten(-1, (3, {h}, -1)).unbind(2); x = torch.einsum("bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q, k).masked_fill(mask[:, None, None] == 0, -torch.inf).softmax(-1), v).flatten(2) | nn.Linear({n}, 3 * {n})
+x = x + F.scaled_dot_product_attention(x, a[:, 1:], a[:, :-1], is_causal={b})
+x = F.scaled_dot_product_attention(x + F.pad(x, (0, 0, 1, -1)), a, a + x[:, -1:], is_causal=True)
+x = F.scaled_dot_product_attention(x, a, a, dropout_p=0.25, is_causal={b}) ! random
+"""
+
 VIEWS = """
 a = x
 a = x

@@ -26,6 +26,14 @@ def with_experts(rng, mesh):
     return {"ep" if axis == "dp" else axis: count for axis, count in mesh.items()}
 
 
+def with_context(rng, mesh):
+    """Now and then the mesh with an axis `cp`, if there is room for one."""
+    size = rng.choice([2, 2, 2, 3, 4])
+    if rng.random() > 0.2 or math.prod(mesh.values()) * size > MOST_RANKS:
+        return mesh
+    return rng.choice([{"cp": size} | mesh, mesh | {"cp": size}])
+
+
 class Annotator:
     """Writes annotations for one mesh: on values, on calls of blocks, and in the strategy."""
 
@@ -114,6 +122,10 @@ def draw_strategy(rng, annotator, model, pipelined, amp):
         strategy["expert"] = {}
         if "sharding" not in strategy and rng.random() < 0.3:
             strategy["sharding"] = {"stage": rng.randint(1, 3)}
+    if "cp" in mesh:
+        strategy["context"] = {"mode": rng.choice(["auto", "heads", "gather", "ring", "ring"])}
+        if "sharding" not in strategy and rng.random() < 0.3:
+            strategy["sharding"] = {"stage": rng.randint(1, 3)}
     if amp:
         strategy["amp"] = _amp(rng)
     unused = [axis for axis in mesh if axis == "z" or (axis == "mp" and "mpu" not in strategy)]
@@ -127,7 +139,8 @@ def left_to_planner(rng, strategy, annotated):
     kept = {"max_grad_norm", "rng", "amp", "plugins", "overlap"}
     kept |= {key for key in ("accumulate_steps", "recompute") if rng.random() < 0.3}
     if annotated or rng.random() < 0.3:
-        kept |= {"mesh", "pipeline", "expert", *(key for key in ("sharding", "mpu", "annotate") if rng.random() < 0.5)}
+        kept |= {"mesh", "pipeline", "expert", "context"}
+        kept |= {key for key in ("sharding", "mpu", "annotate") if rng.random() < 0.5}
     section = {"cluster": "h100", "compiles": rng.randint(1, 3)}
     if rng.random() < 0.5:
         section["memory_limit"] = rng.choice([4, 8, 16, 32]) * 1024

@@ -19,6 +19,7 @@ from meshpass.compiler.reroll import roll_loops
 from meshpass.compiler.samples import along_samples, rows_among
 from meshpass.compiler.span_rows import span_rows
 from meshpass.errors import CaptureError
+from meshpass.hooks import Context
 from meshpass.ir import Builder, Op, Program, Value
 from meshpass.ir.signature import call_arguments, freeze, name_arguments
 from meshpass.layout import Shard, SymbolicSize, typical
@@ -26,10 +27,11 @@ from meshpass.ops import RuleTable
 from meshpass.ops.own_backward import call_op
 from meshpass.ops.probe import RowDims, Run, probing, result_rows, rows_of, trial_operands, with_unlike_rows
 from meshpass.ops.rewrites import one_row
-from meshpass.ops.table import ROWS
+from meshpass.ops.table import OTHER_ROWS, ROWS
 
 aten = torch.ops.aten
 _PROBED_SAMPLES = 4
+_FEWEST_PROBED_ROWS, _MOST_PROBED_ELEMENTS = 67, 2**20
 _MOST_PASSES = 8
 _RANDOM_PATHS = 24
 """How often code that draws is checked, since it may mix samples only at times, as mixup does."""
@@ -57,6 +59,29 @@ def follow_samples_through(
         if is_of_samples and not op.result.is_differentiable and is_cut and not are_apart:
             op.result.replace_uses(one_row(Builder(program).before(op), op))
             program.erase(op)
+
+
+def probe_rows(op: Op, shards: Mapping[Value, Shard], context: Context, probed: dict[Any, Any]) -> bool:
+    """Whether an `autograd.Function` or a custom op without a rule treats some rows alone. Its rule then says so.
+
+    `shards` says where the rows lie in some of its operands. The op is run on made-up tensors, whole and in parts. Pass
+    one dictionary as `probed` for a whole program, so that each kind of call is run once.
+    """
+    if not _is_foreign(op, context.rules) or not (laid := [(v, shards[v]) for v in op.operands if v in shards]):
+        return False
+    counts = {value.shape[shard.dim] // (shard.outer * shard.inner) for value, shard in laid}
+    count = counts.pop()
+    # Unlike samples, positions may be mixed only at a distance, or only past some length. So many are probed.
+    most = max(_MOST_PROBED_ELEMENTS * typical(count) // max(typical(v.numel) for v, _ in laid), _FEWEST_PROBED_ROWS)
+    few = min(max(typical(count), _FEWEST_PROBED_ROWS) if isinstance(count, SymbolicSize) else count, most)
+    if counts or few < 2 or (found := _probed(op, shards, count, few, context.device, probed)) is None:
+        return False
+    if (known := op.tags.get(ROWS, (None, None))[1]) is not None:
+        tensors = zip((*op.operands, *op.results), (*known[0], *known[1]), (*found[0], *found[1]), strict=True)
+        if any(old and new and not old.disjoint_from(new, value.shape) for value, old, new in tensors):
+            return False
+    op.tags[OTHER_ROWS] = op.args.get("call", op.target), found
+    return True
 
 
 def _follow(
@@ -102,14 +127,24 @@ def _rows_of(
         return found and found[0]
     if isinstance(body, Island):
         return _check_word(op, body, rows, count) if body.is_per_sample else None
+    return _probed(op, rows, count, _PROBED_SAMPLES, device, probed) if _is_foreign(op, rules) else None
+
+
+def _is_foreign(op: Op, rules: RuleTable) -> bool:
+    if op.kind == "function":
+        return not isinstance(op["call"].body, Span | Island)
     is_custom = op.target is not None and op.target.namespace not in ("aten", "meshpass") and not op.is_random
-    if op.kind != "function" and (not is_custom or op.record.has_effect or op.kind in rules.functions):
-        return None
+    return is_custom and not op.record.has_effect and op.kind not in rules.functions
+
+
+def _probed(
+    op: Op, rows: Mapping[Value, Shard], count: Any, few: int, device: torch.device, probed: dict[Any, Any]
+) -> RowDims | None:
     run: Run = op["call"].run if op.target is None else partial(call_op, op.target, typical(dict(op.args)))
     code = op.target or op["call"].key or op["call"]
     key = (code, freeze([arg for name, arg in op.args.items() if name != "call"]), tuple(map(rows.get, op.operands)))
     if key not in probed:
-        probed[key] = _probe(op, run, rows, count, device)
+        probed[key] = _probe(op, run, rows, count, few, device)
     known: RowDims | None = probed[key]
     return known
 
@@ -124,7 +159,7 @@ def _guesses(op: Op, rows: Mapping[Value, Shard], count: Any) -> list[list[Shard
     return [guessed, known] if guessed != known else [known]
 
 
-def _probe(op: Op, run: Run, rows: Mapping[Value, Shard], count: Any, device: torch.device) -> RowDims | None:
+def _probe(op: Op, run: Run, rows: Mapping[Value, Shard], count: Any, few: int, device: torch.device) -> RowDims | None:
     wrt = [position for position, value in enumerate(op.operands) if value.is_differentiable]
     for guess in _guesses(op, rows, count):
         shards: list[Shard | None] = [
@@ -134,7 +169,7 @@ def _probe(op: Op, run: Run, rows: Mapping[Value, Shard], count: Any, device: to
         for value, shard in zip(op.operands, shards, strict=True):
             shape = list(typical(value.shape))
             if shard is not None:
-                shape[shard.dim] = shard.outer * _PROBED_SAMPLES * shard.inner
+                shape[shard.dim] = shard.outer * few * shard.inner
             types.append((tuple(shape), value.tensor_dtype))
         with _leaving_no_trace(run, device):
             trials = list(trial_operands(types, device))

@@ -309,7 +309,8 @@ def _check_axes_are_used(program: Program) -> None:
     mesh = program.mesh
     layouts = {dist for op in program.ops for dist in (*op.layout.operands, *op.layout.results)}
     layouts |= {state.value.layout for state in program.states.values()}
-    used = {*program.data_axes} | {axis for dist in layouts for axis in (*dist.order, *dist.partial_axes)}
+    used = {*program.data_axes, *program.position_axes}  # A batch may have one sample, or one position.
+    used |= {axis for dist in layouts for axis in (*dist.order, *dist.partial_axes)}
     for other in {dist.mesh for dist in layouts} - {mesh}:
         used.update(mesh.narrowed_axes(other) or mesh.dim_names)
     for axis in mesh.dim_names:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import torch
 
 from meshpass._torch import real_tensors
 from meshpass.ir import Op
-from meshpass.layout import Shape, Shard
+from meshpass.layout import Shape, Shard, typical
 from meshpass.ops.rule import Factor, Label, Rule
 
 Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
@@ -27,16 +27,21 @@ class RowDims(NamedTuple):
 
 
 def rule_of_rows(op: Op, factors: Sequence[RowDims]) -> Rule:
-    """The rule with one factor for each of these, no two of which are in one dim."""
-    values = (*op.operands, *op.results)
-    labels: list[list[Label]] = [[None] * len(value.shape) for value in values]
-    for number, found in enumerate(factors):
-        for value, own, shard in zip(values, labels, (*found.operands, *found.results), strict=True):
-            if shard is not None:
-                rows = value.shape[shard.dim] // (shard.outer * shard.inner)
-                parts: list[Factor] = [(None, shard.outer), (f"r{number}", rows), (None, shard.inner)]
-                own[shard.dim] = parts
+    """The rule with one factor for each of these. Those that are in one dim must not overlap."""
+    labels: list[list[Label]] = []
+    for position, value in enumerate((*op.operands, *op.results)):
+        shards = {f"r{number}": (*found.operands, *found.results)[position] for number, found in enumerate(factors)}
+        labels.append([_factored(size, shards, dim) for dim, size in enumerate(value.shape)])
     return Rule.of(op, labels[: len(op.operands)], labels[len(op.operands) :])
+
+
+def _factored(size: int, shards: Mapping[str, Shard | None], dim: int) -> list[Factor]:
+    own = [(name, shard) for name, shard in shards.items() if shard is not None and shard.dim == dim]
+    parts, done = list[Factor](), 1
+    for name, shard in sorted(own, key=lambda pair: typical(pair[1].outer)):
+        parts += [(None, shard.outer // done), (name, size // (shard.outer * shard.inner))]
+        done = size // shard.inner
+    return [*parts, (None, size // done if size else 0)]
 
 
 def rows_of(tensor: torch.Tensor, shard: Shard | None, start: int, stop: int) -> torch.Tensor:

@@ -14,6 +14,9 @@ from meshpass.ops.rule import Rule, RuleFunction
 ROWS = "samples.rows"
 """Tags foreign code that is known to treat samples alone, with that code and its `RowDims`. None keeps an op whole."""
 
+OTHER_ROWS = "probe.rows"
+"""The same for a second dim, such as the positions."""
+
 
 class RuleTable:
     """Rules by op kind. An ATen op with no entry gets the rule that a probe finds."""
@@ -29,8 +32,10 @@ class RuleTable:
 
     def rule(self, op: Op) -> Rule | None:
         """The rule of `op`, or None if it must run on full operands."""
-        if (rows := op.tags.get(ROWS)) is not None and rows[0] == op.args.get("call", op.target):
-            return None if rows[1] is None else rule_of_rows(op, [rows[1]])
+        if ROWS in op.tags or OTHER_ROWS in op.tags:
+            code, tagged = op.args.get("call", op.target), filter(None, map(op.tags.get, (ROWS, OTHER_ROWS)))
+            if found := [rows for own, rows in tagged if own == code]:
+                return None if None in found else rule_of_rows(op, found)
         function = self.functions.get(op.kind)
         if function is None and op.record.is_pointwise:
             function = pointwise

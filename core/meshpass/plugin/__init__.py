@@ -13,6 +13,7 @@ from meshpass.capture.regions import (
     uneven_all_to_all,
 )
 from meshpass.compiler.complete import expected_layouts
+from meshpass.compiler.derive_rules import probe_rows
 from meshpass.compiler.grouped_heads import before_repetition
 from meshpass.compiler.inline import inline
 from meshpass.cost import Cluster, Estimate, op_seconds
@@ -177,6 +178,7 @@ __all__ = [
     "op_seconds",
     "overlap",
     "per_rank",
+    "probe_rows",
     "reduce_scatter",
     "reshard",
     "shard_tensor",

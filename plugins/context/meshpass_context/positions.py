@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from meshpass.plugin import Builder, DistAttr, Op, Program, RuleTable, Shard, Value
+from meshpass.plugin import Builder, Context, DistAttr, Op, Program, Shard, Value, probe_rows
 from meshpass_context.axis import AXIS, split
 from meshpass_context.factors import follow, neighbours
 from meshpass_context.windows import Window, is_pick, rewrite_pick
@@ -22,16 +23,22 @@ def activations(program: Program) -> set[Value]:
 class Positions:
     """Where the positions lie in each activation, and which ops other than attention need more than a rank's own."""
 
-    def __init__(self, program: Program, rules: RuleTable, known: Mapping[Value, Shard], attention: set[Op]) -> None:
+    def __init__(self, program: Program, context: Context, known: Mapping[Value, Shard], attention: set[Op]) -> None:
         self._program, self._ranks = program, program.mesh.size(AXIS)
         self._shards, self._mixing = dict(known), dict[Op, None]()
-        followed, unseen = activations(program), list(known)
+        followed, unseen, rules, probed = activations(program), list(known), context.rules, dict[Any, Any]()
         for value in unseen:
             for op in neighbours(value):
                 if op in attention or not op.results or op.kind == "accumulate":
                     continue
-                if (found := follow(op, rules, value, self._shards[value], self._ranks)) is None:
-                    self._mixing[op], found = None, _across(op, value, self._shards[value])
+                shard = self._shards[value]
+                found = follow(op, rules, value, shard, self._ranks)
+                if found is None and op not in self._mixing:
+                    guesses = _guesses(op, value, shard, followed)
+                    if any(probe_rows(op, guess, context, probed) for guess in guesses):
+                        found = follow(op, rules, value, shard, self._ranks)
+                if found is None:
+                    self._mixing[op], found = None, _across(op, value, shard)
                 new = {one: shard for one, shard in found.items() if one in followed and one not in self._shards}
                 self._shards |= new
                 unseen += new
@@ -69,6 +76,16 @@ class Positions:
         if is_pick(op, shard):
             return shard.dim if sum(is_pick(user, shard) for user in source.users) <= _MOST_PICKS else None
         return Window.of(op, shard, self._ranks)
+
+
+def _guesses(op: Op, value: Value, shard: Shard, followed: Collection[Value]) -> list[dict[Value, Shard]]:
+    """Where foreign code may have the positions: in a table such as rotary angles too, or in activations alone."""
+    size, found = value.shape[shard.dim], {}
+    for one in op.operands:
+        dims = [dim for dim, own in enumerate(one.shape) if own == size]
+        if dims and one.producer is not None:
+            found[one] = Shard(shard.dim if shard.dim in dims else dims[0], shard.outer, shard.inner)
+    return [found, {one: own for one, own in found.items() if one in followed}]
 
 
 def _across(op: Op, value: Value, shard: Shard) -> dict[Value, Shard]:

@@ -1,8 +1,8 @@
 """A mask as a formula, so that any block of it can be computed alone.
 
 A recipe is JSON text: a list of element-wise steps, each `[op, dtype, arguments]`. It is applied to *terms*, which are
-0-d or `[batch, heads, queries, keys]` with any of those 1. `{"slot": 3}` is an argument that is a tensor: the terms come
-first and then the steps' results, of which the last is the mask.
+0-d or `[batch, heads, queries, keys]` with any of those 1. `{"slot": 3}` is an argument that is a tensor: the terms
+come first and then the steps' results, of which the last is the mask.
 """
 
 from __future__ import annotations

@@ -71,7 +71,7 @@ class SplitPositions(PrePass):
         known |= {one.softmax.result: Shard(len(one.softmax.result.shape) - 2) for one in spelled}
         known |= {value: shard for one in spelled for _, value, shard in one.shared}
         known = {value: shard for value, shard in known.items() if value.shape[shard.dim] != 1}
-        positions = Positions(program, context.rules, known, set(fused))
+        positions = Positions(program, context, known, set(fused))
 
         rewriter = FusedRewriter(program, context, self.mode, layouts)
         ways = Counter(rewriter.rewrite(op) for op in fused)

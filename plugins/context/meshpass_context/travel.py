@@ -1,7 +1,7 @@
 """The step pass: how queries, keys and values travel under `gather` and `ring`, in forward and in backward.
 
-Backward is written out here because a derived one would keep all that arrives in forward, which is every position's keys
-and values. This one keeps a rank's own, and fetches the others again.
+Backward is written out here because a derived one would keep all that arrives in forward, which is every position's
+keys and values. This one keeps a rank's own, and fetches the others again.
 """
 
 from __future__ import annotations

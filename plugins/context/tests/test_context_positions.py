@@ -84,6 +84,38 @@ def test_shifts_means_and_picks_gather_nothing(options, lengths):
     assert notes(plan) == "context: 1 attention op over 3 ranks by ring"
 
 
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, gates, delay):
+        context.save_for_backward(x, gates)
+        context.delay = delay
+        return F.pad(x * gates, (0, 0, delay, -delay))
+
+    @staticmethod
+    def backward(context, gradient):
+        (x, gates), gradient = context.saved_tensors, F.pad(gradient, (0, 0, -context.delay, context.delay))
+        return gradient * gates, (gradient * x).sum_to_size(gates.shape), None
+
+
+def gated(delay, flat=False):
+    def run(x):
+        if flat:
+            return Gate.apply(x.flatten(0, 1), x.flatten(0, 1).tanh(), delay).view(x.shape)
+        return Gate.apply(x, torch.arange(x.shape[1], dtype=x.dtype).cos()[None, :, None], delay)
+
+    return lambda _hidden: run
+
+
+@pytest.mark.parametrize(
+    ("delay", "flat", "data"), [(0, False, 1), (9, False, 1), *(pytest.param(0, f, 2, marks=sweep) for f in (0, 1))]
+)
+def test_a_function_is_split_if_it_treats_positions_alone(delay, flat, data):
+    lengths = (13, 13) if data == 1 else (13, 8, 9)
+    settings = strategy("ring", mesh={"dp": data})
+    plan = assert_equals_reference(job(mix=gated(delay, flat)), batches(*lengths), settings, ranks=2 * data)
+    assert ("context: Gate" in notes(plan)) == bool(delay) and not plan.gathering
+
+
 class TorchsOwn(nn.Module):
     def __init__(self, need_weights):
         super().__init__()
@@ -145,7 +177,7 @@ def test_predictions_have_all_positions():
 
     torch.manual_seed(0)
     expected = make()[0](**DATA[0])
-    torch.testing.assert_close(simulate(predict, 2), [[expected]] * 2, rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close(simulate(predict, 2), [expected] * 2, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.parametrize(
