@@ -6,7 +6,7 @@ DIST ?= dist
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-zoo bench bench-real bench-deepspeed multi-host installs gpu-check gpu-wheels dist
+.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-zoo bench bench-real bench-context bench-deepspeed multi-host installs gpu-check gpu-wheels dist
 
 demo: $(VENV)/.installed
 	$(BIN)/meshpass demo
@@ -61,6 +61,9 @@ census-zoo: $(VENV)/.dev
 
 bench-real: $(VENV)/.dev
 	$(BIN)/python benchmarks/real_jobs.py $(ARGS)
+
+bench-context: $(VENV)/.dev
+	$(BIN)/python benchmarks/long_sequence.py $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -91,6 +91,32 @@ def test_a_mask_too_large_to_hold_is_proved_in_blocks_or_else_kept(monkeypatch):
     assert [form_of(*plan.global_program.find(ATTENTION)) for plan in plans] == ["causal", "kept"]
 
 
+def keys_and_queries(x):
+    positions = torch.arange(x.shape[1])
+    return positions, positions[:, None]
+
+
+BANDS = {
+    "up to": ("causal", lambda k, q: k <= q),
+    "mirrored": ("causal", lambda k, q: q + 1 > k),
+    "before": ("kept", lambda k, q: k < q),
+    "from": ("kept", lambda k, q: k >= q),
+    "all": ("open", lambda k, q: k < q + LENGTH),
+    "wide window": ("causal", lambda k, q: (k <= q) & (k > q - LENGTH)),
+    "window": ("kept", lambda k, q: (k <= q) & (k > q - LENGTH + 1)),
+    "one document": ("causal", lambda k, q: (k // LENGTH == q // LENGTH).tril()),
+    "two documents": ("kept", lambda k, q: (k // 4 == q // 4).tril()),
+}
+
+
+@pytest.mark.parametrize("name", BANDS)
+def test_a_comparison_of_positions_is_judged_without_computing_a_row(name, monkeypatch):
+    monkeypatch.delattr(masks._Evaluator, "block")
+    expected, mask = BANDS[name]
+    plan = auto.Engine(*attending(lambda m, x: mask(*keys_and_queries(x)))()).plan(DATA[0])
+    assert form_of(*plan.global_program.find(ATTENTION)) == expected
+
+
 def expanded(part, copies):
     return part[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2)
 

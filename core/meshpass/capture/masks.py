@@ -1,18 +1,20 @@
 """Dropping attention masks that are provably causal or hide nothing, so that fused kernels apply.
 
-A mask that depends on shapes alone is computed here, a block of rows at a time, and compared. One that reads
-the batch or any tensor of the model may differ from step to step, and stays.
+A mask that depends on shapes alone is computed here, as ranges or a block of rows at a time, and compared. One
+that reads the batch or any tensor of the model may differ from step to step, and stays.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, Literal
 
 import torch
 
 from meshpass._torch import tree_leaves
+from meshpass.capture.mask_bands import band_of
 from meshpass.ir import Builder, Op, Program, Value, map_values
 from meshpass.ir.signature import call_arguments
 from meshpass.layout.symbolic import Values, at, names_in, sizes_in
@@ -77,6 +79,11 @@ def _pattern(mask: Value, queries: int, keys: int) -> Pattern | None:
     if not mask.numel:
         return None
     evaluator, step = _Evaluator(queries, keys), max(_BLOCK // keys, 1)
+    with suppress(_TooLargeError, IndexError, RuntimeError):
+        if (band := band_of(mask, queries, keys, evaluator.whole)) is not None:
+            first, last = band
+            is_causal = torch.equal(last, torch.arange(1, queries + 1, device=_CPU).clamp(max=keys))
+            return None if first.any() else "open" if (last == keys).all() else "causal" if is_causal else None
     possible: set[Pattern] = {"causal", "open"}
     # From the last rows, where a sliding window shows at once.
     for start in reversed(range(0, queries, step)):
@@ -117,7 +124,7 @@ class _Evaluator:
         if value not in made:
             tensor = self._from_blocks(value, rows, lambda operand: self.block(operand, rows, made))
             if tensor is None:
-                tensor = self._whole(value)
+                tensor = self.whole(value)
                 if tensor.ndim >= 2 and tensor.shape[-2] > 1:
                     tensor = tensor[..., rows.start : rows.stop, :]
             made[value] = tensor[(None,) * (len(value.shape) - tensor.ndim)]
@@ -142,12 +149,13 @@ class _Evaluator:
             return operand.reshape(operand.shape[-2:]) if operand.shape[:-2].numel() == 1 else None
         return None
 
-    def _whole(self, value: Value) -> torch.Tensor:
+    def whole(self, value: Value) -> torch.Tensor:
+        """All of a value."""
         if value not in self._wholes:
             op = value.producer
             if op is None or value.numel > _LARGEST_WHOLE:
                 raise _TooLargeError
-            results = _run(op, [self._whole(operand).expand(operand.shape) for operand in op.operands])
+            results = _run(op, [self.whole(operand).expand(operand.shape) for operand in op.operands])
             self._wholes.update(zip(op.results, map(_without_repeats, results), strict=True))
         return self._wholes[value]
 
