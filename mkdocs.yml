@@ -35,6 +35,7 @@ nav:
       - plugins/pipeline.md
       - plugins/mpu.md
       - plugins/inductor.md
+      - plugins/context.md
       - plugins/planner.md
       - plugins/reshard.md
       - plugins/overlap.md
