@@ -76,6 +76,7 @@ class Program:
         whole_parameters: if there are any, that holds only for these, and the update of each needs no other.
         records: what is known of each kind of op, the plugins' included.
         data_axes: the mesh axes that the batch is split over, first cut first.
+        position_axes: those that a forward pass has split each sample over. Weights are replicated along them too.
     """
 
     def __init__(self, mesh: ProcessMesh) -> None:
@@ -86,6 +87,7 @@ class Program:
         self.needs_whole_update = False
         self.whole_parameters: frozenset[str] = frozenset()
         self.records, self.data_axes = BUILTIN_RECORDS, DEFAULT_DATA_AXES
+        self.position_axes: tuple[str, ...] = ()
         self.values_made = 0
         self._ragged: Symbols | None = None
         # A ring through one sentinel makes insertion and removal O(1).

@@ -13,6 +13,8 @@ from meshpass.capture.regions import (
     uneven_all_to_all,
 )
 from meshpass.compiler.complete import expected_layouts
+from meshpass.compiler.derive_rules import probe_rows
+from meshpass.compiler.grouped_heads import before_repetition
 from meshpass.compiler.inline import inline
 from meshpass.cost import Cluster, Estimate, op_seconds
 from meshpass.engine.jobs import (
@@ -162,6 +164,7 @@ __all__ = [
     "axis_index",
     "axis_owners",
     "axis_size",
+    "before_repetition",
     "box_shape",
     "chunk",
     "current_mesh",
@@ -177,6 +180,7 @@ __all__ = [
     "op_seconds",
     "overlap",
     "per_rank",
+    "probe_rows",
     "reduce_scatter",
     "reshard",
     "shard_tensor",
