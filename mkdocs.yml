@@ -34,6 +34,7 @@ nav:
       - plugins/recompute.md
       - plugins/pipeline.md
       - plugins/mpu.md
+      - plugins/expert.md
       - plugins/inductor.md
       - plugins/planner.md
       - plugins/reshard.md
