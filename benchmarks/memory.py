@@ -11,9 +11,10 @@ import ctypes
 import gc
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -32,10 +33,15 @@ class Memory(NamedTuple):
 
 
 def measure_memory(build: Callable[[Workload], Step], workload: Workload) -> Memory:
+    """This rank's memory on a workload of the benchmark decoder."""
+    return memory_of(partial(build, workload), partial(make_batch, workload))
+
+
+def memory_of(build: Callable[[], Callable[..., object]], arguments_for: Callable[[int], Sequence[Any]]) -> Memory:
     """This rank's memory, in the steps that follow the warm-up."""
     _count_on_every_thread()
-    batches = [make_batch(workload, seed) for seed in range(WARM_UP_STEPS + MEASURED_STEPS)]
-    step = build(workload)
+    batches = [arguments_for(seed) for seed in range(WARM_UP_STEPS + MEASURED_STEPS)]
+    step = build()
     for batch in batches[:WARM_UP_STEPS]:
         step(*batch)
     gc.collect()

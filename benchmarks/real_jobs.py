@@ -12,12 +12,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from harness import LOSS_TOLERANCE, RANKS, WARM_UP_STEPS, make_optimizer
+from memory import memory_of
 from real import WORKLOADS, Batch
 from torch.nn.parallel import DistributedDataParallel
 
 from meshpass import auto
 
 STRATEGY = {"device": "cpu", "plugins": ["cpu"]}
+"""With the plugin `cpu` blocked, both sides have torch's own matrix kernels."""
+SPREAD = "Meshpass, ep: 2"
+
+Step = Callable[[Batch, Batch], torch.Tensor]
+"""Takes the global batch and this rank's share. The mean over the ranks of what it returns is the loss."""
 
 
 class Product(torch.autograd.Function):
@@ -52,15 +58,12 @@ def own_share(batch: Batch) -> Batch:
     return {key: entry[:, : rows["attention_mask"].sum(1).max()].contiguous() for key, entry in rows.items()}
 
 
-def contenders(make: Callable[[], torch.nn.Module]) -> dict[str, Callable[[Batch, Batch], torch.Tensor]]:
-    """Each takes the global batch and this rank's share, and returns a term whose mean over the ranks is the loss."""
-    models = [(torch.manual_seed(0), make())[1] for _ in range(3)]
-    of_shares, of_batches = (
-        auto.Engine(m, None, make_optimizer(m.parameters()), strategy=STRATEGY) for m in models[:2]
-    )
-    wrapped, optimizer = DistributedDataParallel(models[2]), make_optimizer(models[2].parameters())
+def with_ddp(model: torch.nn.Module) -> Step:
+    """Each rank's mean is weighed by its labels, so that the loss is that of the whole batch."""
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = make_optimizer(model.parameters())
 
-    def ddp(batch: Batch, share: Batch) -> torch.Tensor:
+    def step(batch: Batch, share: Batch) -> torch.Tensor:
         own, everyone = ((one["labels"][:, 1:] != -100).sum() for one in (share, batch))
         loss: torch.Tensor = wrapped(**share).loss * (RANKS * own / everyone)
         loss.backward()
@@ -68,43 +71,65 @@ def contenders(make: Callable[[], torch.nn.Module]) -> dict[str, Callable[[Batch
         optimizer.zero_grad()
         return loss.detach()
 
-    return {
-        "DDP": ddp,
-        "Meshpass, local=True": lambda _, share: of_shares.step(share, local=True),
-        "Meshpass, global batch": lambda batch, _: of_batches.step(batch),
-    }
+    return step
+
+
+def with_meshpass(model: torch.nn.Module, local: bool = False, **strategy: Any) -> Step:
+    """On this rank's share if `local`, or else on the global batch."""
+    engine = auto.Engine(model, None, make_optimizer(model.parameters()), strategy=STRATEGY | strategy)
+    return lambda batch, share: engine.step(share if local else batch, local=local)
+
+
+CONTENDERS: dict[str, Callable[[torch.nn.Module], Step]] = {
+    "DDP": with_ddp,
+    "Meshpass, local=True": partial(with_meshpass, local=True),
+    "Meshpass, global batch": with_meshpass,
+    SPREAD: partial(with_meshpass, mesh={"ep": RANKS}, expert={}),
+}
+
+
+def contenders_of(job: str) -> list[str]:
+    """Only a mixture has experts to spread."""
+    return [name for name in CONTENDERS if name != SPREAD or job == "experts"]
+
+
+def build(job: str, contender: str) -> Step:
+    """Every contender starts from the same weights."""
+    torch.manual_seed(0)
+    return CONTENDERS[contender](JOBS[job][0]())
+
+
+def arguments(job: str, step: int) -> tuple[Batch, Batch]:
+    """What a `Step` takes."""
+    batch = JOBS[job][1](step)
+    return batch, own_share(batch)
 
 
 def measure(job: str, steps: int) -> dict[str, list[float]]:
     """Each contender's time for each step. They take turns, in rotating order."""
-    make, batch_for = JOBS[job]
-    steppers = contenders(make)
+    steppers = {name: build(job, name) for name in contenders_of(job)}
     names, times = list(steppers), {name: list[float]() for name in steppers}
     for step in range(steps):
-        batch, losses = batch_for(step), {}
+        losses = {}
         for name in names[step % len(names) :] + names[: step % len(names)]:
-            share = own_share(batch)
+            given = arguments(job, step)
             dist.barrier()
             start = time.perf_counter()
-            loss = steppers[name](batch, share).clone()
+            loss = steppers[name](*given).clone()
             dist.barrier()
             times[name].append(time.perf_counter() - start)
             dist.all_reduce(loss)
             losses[name] = loss.item() / RANKS
-        if max(losses.values()) - min(losses.values()) > LOSS_TOLERANCE:
+        if not all(abs(loss - losses["DDP"]) <= LOSS_TOLERANCE for loss in losses.values()):
             raise RuntimeError(f"The losses of {job} differ at step {step}: {losses}")
     return times
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--steps", type=int, default=40)
-    options = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
+def print_times(jobs: list[str], steps: int) -> None:
+    """The ratio is over all steps from the fourth on, with whatever they compile."""
     print("| Job | Contender | First three steps | A later step | DDP's total / its |\n| --- | --- | --- | --- | --- |")
-    for job in options.jobs:
-        taken = auto.launch(measure, RANKS, (job, options.steps))[0]
+    for job in jobs:
+        taken = auto.launch(measure, RANKS, (job, steps))[0]
         for name, seconds in taken.items():
             first, later = seconds[:WARM_UP_STEPS], seconds[WARM_UP_STEPS:]
             ratio = sum(taken["DDP"][WARM_UP_STEPS:]) / sum(later)
@@ -112,3 +137,27 @@ if __name__ == "__main__":
                 f"| {job} | {name} | {sum(first):.1f} s | {sum(later) / len(later) * 1e3:.0f} ms | {ratio:.2f}x |",
                 flush=True,
             )
+
+
+def print_memory(jobs: list[str]) -> None:
+    """Each contender has a launch of its own."""
+    print("| Job | Contender | Peak of the fuller rank | Its / DDP's |\n| --- | --- | --- | --- |")
+    for job in jobs:
+        peaks = {}
+        for name in contenders_of(job):
+            ranks = auto.launch(memory_of, RANKS, (partial(build, job, name), partial(arguments, job)))
+            peaks[name] = peak = max(rank.peak for rank in ranks)
+            print(f"| {job} | {name} | {peak / 2**20:.1f} MiB | {peak / peaks['DDP']:.2f}x |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--measure", choices=("time", "memory"), default="time")
+    parser.add_argument("--steps", type=int, default=40)
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if options.measure == "time":
+        print_times(options.jobs, options.steps)
+    else:
+        print_memory(options.jobs)

@@ -84,17 +84,24 @@ def batches_for(task, model):
     return made
 
 
-def build(name):
-    """A function that makes the model, its batches and plain PyTorch's result on them."""
+def class_of(name):
     task, _, kind = name.partition(":")
     listed = TASKS[task][kind]
-    model_class = getattr(transformers, listed if isinstance(listed, str) else listed[0])
+    return getattr(transformers, listed if isinstance(listed, str) else listed[0])
+
+
+def build(name, overrides=None):
+    """A function that makes the model, its batches and plain PyTorch's result. It `overrides` the settings it has."""
+    task, model_class = name.partition(":")[0], class_of(name)
     config_class, failure = model_class.config_class, None
     for only_depth in (False, True):
         try:
             config = config_class(**shrunk(config_class(), only_depth))
             for key, value in {"pad_token_id": 1, "decoder_start_token_id": 2}.items():
                 if getattr(config, key, None) is None:
+                    setattr(config, key, value)
+            for key, value in (overrides or {}).items():
+                if hasattr(config, key):
                     setattr(config, key, value)
             with torch.device("meta"):
                 if sum(weight.numel() for weight in model_class(config).parameters()) > MOST_WEIGHTS:
