@@ -1,5 +1,7 @@
 """Expert parallelism with the other plugins, and on transformers' models."""
 
+import re
+
 import pytest
 import torch
 from mixtures import batched, batches, by_positions, job
@@ -14,7 +16,7 @@ STRATEGIES = {
     "stage 1": {"mesh": {"dp": 2}, "sharding": {"stage": 1}, "accumulate_steps": 2},
     "stage 2": {"sharding": {"stage": 2}, "max_grad_norm": 0.5},
     "stage 3, recomputed": {"mesh": {"dp": 2}, "sharding": {"stage": 3}, "recompute": {}},
-    "tensor": {"mesh": {"mp": 2}, "mpu": {"exclude": ["last"]}},
+    "tensor": {"mesh": {"mp": 2}, "mpu": {}},
     "pipeline": {"mesh": {"pp": 2}, "pipeline": {}, "accumulate_steps": 2},
     "zero bubble": {"mesh": {"pp": 2}, "pipeline": {"schedule_mode": "ZBH1"}, "accumulate_steps": 3},
     "inductor": {"inductor": {}},
@@ -37,6 +39,8 @@ def spread(strategy):
 )
 def test_with_other_plugins(form, name):
     strategy, ranks = spread(STRATEGIES[name])
+    if name == "tensor":  # Three rows split unevenly, which shifts a bucket, and MKL rounds by alignment.
+        strategy["mpu"] = {"exclude": ["last"]}
     make = job(form, layers=2, shared=True)
     plan = assert_equals_reference(make, batches((8, 3), (8, 3)), strategy, ranks=ranks)
     assert plan.global_program.find("exchange") and not plan.gathering
@@ -67,9 +71,9 @@ FAMILIES = {
 }
 
 
-def family(name, form):
+def family(name, form, **settings):
     def make():
-        config = getattr(hf, f"{name}Config")(**COMMON, **FAMILIES[name], experts_implementation=form)
+        config = getattr(hf, f"{name}Config")(**COMMON | FAMILIES[name] | settings, experts_implementation=form)
         model = getattr(hf, f"{name}ForCausalLM")(config)
         return model, None, torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
 
@@ -95,3 +99,65 @@ def test_a_transformers_model_with_other_plugins(name):
     strategy, ranks = spread(STRATEGIES[name])
     make = family("Qwen2Moe", "grouped_mm")
     assert not assert_equals_reference(make, text("llama", 8, 2), strategy, ranks=ranks, tolerance=1e-5).gathering
+
+
+@sweep
+def test_an_auxiliary_loss_without_a_mask_gathers_nothing():
+    data = [{key: batch[key] for key in ("input_ids", "labels")} for batch in text("llama", 4, 2)]
+    make = family("Qwen3Moe", "grouped_mm", router_aux_loss_coef=1.0, num_hidden_layers=1)
+    assert not assert_equals_reference(make, data, spread({})[0], ranks=2, tolerance=1e-5).gathering
+
+
+@sweep
+@pytest.mark.parametrize("form", ["grouped_mm", "eager"])
+def test_a_router_biased_to_one_expert_and_moved_by_the_load(form):
+    def balance(router, _inputs, outputs):
+        load = torch.nn.functional.one_hot(outputs[-1], 4).sum((0, 1)).float()
+        router.e_score_correction_bias += 0.6 * (load.mean() - load).sign()
+
+    def make():
+        heads = {"kv_lora_rank": 4, "q_lora_rank": 4, "qk_rope_head_dim": 2, "qk_nope_head_dim": 2, "v_head_dim": 4}
+        experts = {"n_routed_experts": 4, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+        sizes = COMMON | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 8}
+        model = hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**sizes, **heads, **experts, experts_implementation=form))
+        router = model.model.layers[1].mlp.gate
+        router.e_score_correction_bias[3] = 1.2
+        router.register_forward_hook(balance)
+        return model, None, torch.optim.SGD(model.parameters(), 0.05)
+
+    assert not assert_equals_reference(make, text("llama", 4, 3), spread({})[0], ranks=2, tolerance=1e-5).gathering
+
+
+@sweep
+def test_a_transformers_checkpoint_moves_between_strategies(tmp_path):
+    make, data = family("GptOss", "grouped_mm", num_hidden_layers=1), text("llama", 4, 3)
+    strategies = [
+        spread(STRATEGIES["stage 3, recomputed"])[0],
+        {"mesh": {"dp": 2, "mp": 2}, "mpu": {}},
+        {"mesh": {"ep": 4}, "expert": {}},
+    ]
+
+    def train(strategies):
+        for step, (strategy, batch) in enumerate(zip(strategies, data, strict=True)):
+            torch.manual_seed(0)
+            engine = auto.Engine(*make(), strategy=strategy)
+            if step:
+                engine.load(tmp_path / str(step - 1))
+            engine.step(batch)
+            engine.save(tmp_path / str(step))
+        return engine.state_dict()
+
+    torch.manual_seed(0)
+    model, _, optimizer = make()
+    for batch in data:
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+    torch.testing.assert_close(simulate(train, 4, (strategies,))[0], model.state_dict(), rtol=1e-5, atol=1e-5)
+
+
+def test_explain_shows_the_experts_and_their_traffic():
+    engine = auto.Engine(*job(batched)(), strategy=spread({})[0])
+    shown = engine.plan(batches((4, 3))[0], cluster="h100").explain()
+    assert re.search(r"layers.0.up +4x8x6 +ep:Shard\(0\) +all +2x8x6", shown) and "4 experts" in shown
+    assert re.findall(r"exchange ep +(\w+) .* 576 B", shown) == ["forward"] * 2 + ["backward"] * 2

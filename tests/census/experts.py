@@ -12,12 +12,15 @@ SPREAD = {"mesh": {"ep": 2}, "expert": {}}
 FORMS = ("grouped_mm", "batched_mm", "eager")
 
 
-def _has_experts(name):
-    module = importlib.import_module(architectures.class_of(name).__module__)
-    return any(title.endswith(("Experts", "MoE")) for title in vars(module))
+def _holds_experts(title):
+    return title.endswith(("Experts", "MoE"))
 
 
-NAMES = [name for name in architectures.NAMES if _has_experts(name)]
+def _defined_beside(name):
+    return vars(importlib.import_module(architectures.class_of(name).__module__))
+
+
+NAMES = [name for name in architectures.NAMES if any(map(_holds_experts, _defined_beside(name)))]
 
 
 def verdicts(name, forms=FORMS):
@@ -30,6 +33,8 @@ def verdicts(name, forms=FORMS):
             settings = {"_experts_implementation": form, "output_router_logits": True}
             try:
                 make, batches, expected = architectures.build(name, settings)
+                if not any(_holds_experts(type(module).__name__) for module in make().modules()):
+                    raise LookupError("its default configuration is dense")
             except Exception as error:
                 found[form] = Verdict("skipped", first_line(error))
                 continue
