@@ -35,6 +35,7 @@ nav:
       - plugins/recompute.md
       - plugins/pipeline.md
       - plugins/mpu.md
+      - plugins/expert.md
       - plugins/inductor.md
       - plugins/context.md
       - plugins/planner.md
