@@ -74,7 +74,10 @@ def test_a_language_models_loop_under_the_plugins(make, strategy, ranks, shares)
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_amp_in_a_loop_equals_amp_in_an_engine(dtype):
-    strategy = {"amp": {"level": "o2", "dtype": dtype, "init_loss_scaling": 2.0**18}, "sharding": {"stage": 1}}
+    strategy = {
+        "amp": {"level": "o2", "dtype": dtype, "init_loss_scaling": 2.0**18, "decr_ratio": 2**-6},
+        "sharding": {"stage": 1},
+    }
     batches = [(torch.randn(4, 8), torch.randint(4, (4,))) for _ in range(5)]
 
     def script():
@@ -102,7 +105,9 @@ def test_a_checkpoint_is_exported_with_the_hubs_keys_and_dtype_in_several_files(
     auto.Engine(model, weights=tmp_path / "hub").save(tmp_path / "run")
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "model.safetensors").write_text("from an earlier export")
-    build_app()(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--max-shard-size", "10KB"], standalone_mode=False)
+    build_app()(
+        ["export", str(tmp_path / "run"), str(tmp_path / "out"), "--max-shard-size", "10KB"], standalone_mode=False
+    )
     files = list((tmp_path / "out").glob("*.safetensors"))
     exported = {key: tensor for file in files for key, tensor in load_file(file).items()}
     assert (

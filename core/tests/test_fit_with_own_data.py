@@ -1,6 +1,7 @@
 """`fit` and `evaluate` on data of which each rank loads only its share, and what `fit` keeps and logs."""
 
 import csv
+import json
 
 import pytest
 import torch
@@ -174,7 +175,7 @@ def test_the_best_checkpoint_has_only_the_trainable_weights(tmp_path):
     history = engine.fit([(ids, labels)], max_steps=4, **options)
     assert len(history["loss"]) == 4 and history["val_loss"] == sorted(history["val_loss"])
     assert engine.load(tmp_path).extra == {"step": 1, "loss": history["val_loss"][0]}
-    assert "0.weight" not in (tmp_path / "manifest.json").read_text()
+    assert list(json.loads((tmp_path / "manifest.json").read_text())["contents"]["model"]) == ["1.weight", "1.bias"]
 
 
 def test_rates_and_memory_are_logged_to_a_csv_file(tmp_path):

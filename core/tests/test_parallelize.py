@@ -98,7 +98,9 @@ def test_backward_twice_through_one_forward():
     def step(model, x, y):
         output = model(x)
         output.square().mean().backward(retain_graph=True)
+        model.eval()
         F.cross_entropy(output, y).backward()
+        model.train()
 
     assert_same_loop(lambda wrap, rank: loop(wrap, rank, mlp(nn.BatchNorm1d(16)), step))
 
@@ -194,7 +196,7 @@ def test_any_use_of_a_gradient(strategy):
 def test_autocast_with_a_grad_scaler(strategy, unscales):
     def script(wrap, rank):
         model = mlp()
-        model, optimizer = wrap(model, torch.optim.SGD(model.parameters(), 0.1, 0.9, fused=not unscales))
+        model, optimizer = wrap(model, torch.optim.Adam(model.parameters(), 0.01, eps=0.1, fused=not unscales))
         scaler, seen = torch.amp.GradScaler("cpu", 2.0**20, backoff_factor=2**-7), []
         for step in range(6):
             x, y = samples(rank(), step)

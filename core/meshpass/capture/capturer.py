@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -88,6 +89,7 @@ class Capturer:
         self._exported: list[Task] = []
         self._kept: deque[Capture] = deque(maxlen=_KEPT_EXPORTS)
         self.paths = Paths()
+        self.pinned: Capture | None = None
         self._constants: dict[str, Any] = {}
         self._inputs: dict[str, bool | None] = {}
         """The paths of values that have changed: True once a capture has taken one as an input, False if it cannot."""
@@ -118,6 +120,21 @@ class Capturer:
         for key in keys:
             self._entries.setdefault(f"batch[{key!r}]", True)
 
+    @contextmanager
+    def pinning(self, kept: Capture, values: dict[str, Any]) -> Iterator[None]:
+        """Inside, this is the only capture, with these of its guards' values, whatever the Python state is now."""
+        others = list(self._kept)
+        self._kept.clear()
+        self._kept.append(kept)
+        self.paths.answers.update({branch.key: branch.answer for branch in kept.export.recording.branches})
+        self.pinned, kept.guards.pinned = kept, values
+        try:
+            yield
+        finally:
+            self.pinned = kept.guards.pinned = None
+            self._kept.clear()
+            self._kept.extend(others)
+
     def forget(self) -> None:
         """Drop every capture, because the model's tensors are others now."""
         self._kept.clear()
@@ -126,6 +143,8 @@ class Capturer:
         """A capture made on this model or, if it fits, on another copy of it, as simulated ranks have."""
         if theirs.guards.subject is self.subject:
             return theirs
+        if self.pinned is not None or theirs.guards.pinned is not None:
+            return None
         made = theirs.export
         ours = replace(theirs, guards=Guards(made.assumptions, self.subject, self._constants))
         if (
@@ -207,6 +226,11 @@ class Capturer:
             if fits and kept.wanted_open >= symbolic.keys() and (sizes := _sizes_in(kept.export, order.shapes)):  # noqa: SIM102
                 if not symbolic or _ties_no_more(kept.export, symbolic):
                     return self._specialise(kept, sizes, order)
+        if self.pinned is not None:
+            raise MeshpassError(
+                "Forward has to be captured again for an earlier call, but the model has changed since.\n"
+                "  Change it after backward."
+            )
         self._note_changes(batch, alike[-1] if alike and not holding else None)
         open_dims = {**self._likely_to_vary(batch, [kept.shapes for kept in alike], symbolic), **symbolic}
         wanted = frozenset(path for path, works in self._inputs.items() if works is not False)

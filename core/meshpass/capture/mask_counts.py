@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from meshpass._torch import FakeTensor, assume, is_from_data, version
+from meshpass.capture.guards.numbers import Number
 
 _MAKE_MASKS = frozenset(
     "eq ne lt le gt ge and or invert bool logical_and logical_or logical_not isnan isfinite".split()
@@ -34,5 +35,5 @@ class MaskCounts:
 
     def _spelling(self, item: Any) -> Hashable:
         if not isinstance(item, FakeTensor):
-            return repr(item)
+            return item.formula if type(item) is Number else repr(item)
         return self._spellings.get(key := (id(item), version(item)), (key,))[0]

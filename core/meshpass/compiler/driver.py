@@ -240,7 +240,7 @@ def _prepare(request: Request, captured: Captured, passes: Passes) -> tuple[Op |
     rules, batch = passes.context.rules, request.batch
     if request.caller is not None:
         caller = replace(request.caller, runs_ahead=True) if strategy.accumulate_steps > 1 else request.caller
-        can_repeat = not (captured.source.export.assumptions.writes.changes or program.find("island"))
+        can_repeat = not program.find("island")
         norms = request.capturer.subject.synchronised_norms()
         return None, lend_outputs(program, rules, samples, caller, batch.with_gradient, norms, can_repeat)
     if request.fewest is None:

@@ -48,7 +48,8 @@ class PlanCache(OrderedDict[RunningPlan, Hashable]):
         self._capturer.see(wanted.batch)
         for running, known in reversed(self.items()):
             fits = known == key and paths.lead_to(running.checks.recording) and running.take(shapes, wanted.fewest)
-            if fits and all(guards.hold() for guards in running.guards):
+            is_allowed = self._capturer.pinned is None or running.guards[0].pinned is not None
+            if fits and is_allowed and all(guards.hold() for guards in running.guards):
                 yield running
 
     def agreed(

@@ -157,7 +157,7 @@ class Store:
         if updated:
             self.updated = {name for name, group in states.items() if group[0].name in updated}
         self.optimizer.point_at_targets()
-        return {name for name in self.shared & states.keys() if any(state.name in changed for state in states[name])}
+        return {name for name, group in states.items() if any(state.name in changed for state in group)}
 
     def _for_reading(self, name: str, wanted: tuple[Copy, ...]) -> tuple[Copy, ...]:
         """A program that only reads a tensor neither disturbs training's copies nor costs it precision."""

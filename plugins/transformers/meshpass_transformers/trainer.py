@@ -89,6 +89,19 @@ class Parallelized(Base):  # type: ignore[misc]
         """Over the data ranks."""
         return int(self._train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes)
 
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """Each time that checkpointing is turned on, as TRL does in every step, transformers adds this hook again.
+
+        Every new one would need a new program, and all but the last do nothing.
+        """
+        for hooks in (module._forward_hooks for module in self.model.modules() if len(module._forward_hooks) > 1):
+            repeated = [
+                key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "make_inputs_require_grads"
+            ]
+            for key in repeated[:-1]:
+                del hooks[key]
+        return super()._prepare_inputs(inputs)
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Generation needs the full weights. Any other evaluation runs on the shards."""
         with self._gathered() if getattr(self.args, "predict_with_generate", False) else nullcontext():

@@ -86,7 +86,7 @@ def lora_dpo(wrap, folder, output, shares):
     pairs = Dataset.from_list(
         [{"prompt": "a b", "chosen": f" {text}", "rejected": f" {text[::-1]} c"} for text in TEXTS]
     )
-    args = DPOConfig(**settings(output, shares, bf16=False, gradient_checkpointing=False))
+    args = DPOConfig(**settings(output, shares, bf16=False))
     trainer = wrap(DPOTrainer)(str(folder), args=args, train_dataset=pairs, peft_config=LoraConfig(r=2))
     trainer.train()
     return trainer
@@ -130,14 +130,15 @@ def assert_as_in_one_process(jobs, tmp_path):
         torch.testing.assert_close(*(saved_weights(one / "final", folder) for one in (tmp_path / str(number), plain)))
 
 
-def test_trainer_and_sft_under_stage_3(tmp_path):
-    assert_as_in_one_process([(language_modelling, STAGE_3, 2), (lora_sft, STAGE_3, 2)], tmp_path)
+def test_sft_under_stage_3(tmp_path):
+    assert_as_in_one_process([(lora_sft, STAGE_3, 2)], tmp_path)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("job", "strategy", "shares"),
     [
+        (language_modelling, STAGE_3, 2),
         (language_modelling, None, 2),
         (language_modelling, {"mesh": {"pp": 2}, "pipeline": {}, "accumulate_steps": 2}, 1),
         (language_modelling, {"mesh": {"mp": 2}, "mpu": {}}, 1),
@@ -148,6 +149,14 @@ def test_trainer_and_sft_under_stage_3(tmp_path):
 )
 def test_other_trainers_and_strategies(job, strategy, shares, tmp_path):
     assert_as_in_one_process([(job, strategy, shares)], tmp_path)
+
+
+@pytest.mark.sweep
+def test_dpo_with_checkpointing_stops_compiling(tmp_path):
+    trainer = lora_dpo(parallelize, save_tiny_llama(tmp_path / "model"), tmp_path, 1)
+    exports = trainer.engine.parts.stepper.capturer.exports
+    trainer.train()
+    assert trainer.engine.parts.stepper.capturer.exports == exports
 
 
 @pytest.mark.sweep

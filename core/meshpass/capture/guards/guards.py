@@ -25,16 +25,22 @@ class Guards:
 
     The usual check is that each slot still has the same object. If one has another, the state is walked again and
     compared by value, so that an equal configuration, or a lambda made anew, needs no new program.
+
+    Attributes:
+        pinned: while it is set, the guards hold and these are the `values`, so that an earlier call can be repeated.
     """
 
     def __init__(self, assumptions: Assumptions, subject: CapturedModule, constants: dict[str, Any]) -> None:
         self.assumptions, self.subject, self._constants = assumptions, subject, constants
+        self.pinned: dict[str, Any] | None = None
         walk = self._walk()
         self._expected = self._tokens(walk)
         self._watch(walk)
 
     def hold(self) -> bool:
         """Whether the program is right for the state as it is now."""
+        if self.pinned is not None:
+            return True
         if not self._is_untouched():
             # Most changes are of a mode or a number, and those need no walk.
             for slot in self._slots:
@@ -60,6 +66,8 @@ class Guards:
 
     def values(self) -> dict[str, Any]:
         """What is now at each loose path."""
+        if self.pinned is not None:
+            return self.pinned
         return {slot.path: slot.holder.get(slot.key) for slot in self._loose}
 
     def numbers(self) -> dict[str, Any]:

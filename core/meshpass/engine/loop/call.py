@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -69,10 +70,10 @@ class Call:
             # Copies, since the script may refill its tensors before backward.
             self._batch = batch.with_tensors([tensor.detach().clone() for tensor in batch.tensors])
             self._habits, self._number = stepper.habits(batch, task), stepper.next_call(batch, task)
-            self.halves = stepper.start(self._batch, task, self._number, self._habits.weights)
+            self.halves = stepper.start(self._batch, task, self._number, self._habits.weights, self._habits)
         self._habits.last = self.halves.split.lent
         self._guards = self.halves.running.guards[0]
-        self._numbers, self._versions = self._guards.numbers(), self._weight_versions()
+        self._values, self._versions = self._guards.values(), self._weight_versions()
         stepper.gradients.start_forward(stepper.trainable(task))
         stepper.waiting.add(self)
 
@@ -132,31 +133,29 @@ class Call:
         """Forward once more, as it was then. Collective."""
         stepper, first = self._stepper, self.halves
 
-        def require_same_state() -> None:
-            stepper.capturer.see(self._batch)
+        def require_repeatable() -> bool:
             if first.running.checks.islands:
                 raise MeshpassError(f"{why}. Forward cannot run again for it, since it has an island.\n  {remedy}")
-            is_same = self._guards.hold() and self._guards.numbers() == self._numbers
-            if not is_same or self._has_carried_on() or self._weight_versions() != self._versions:
-                raise MeshpassError(f"{why}. Forward cannot run again for it: the model has changed since.\n  {remedy}")
+            if self._weight_versions() != self._versions:
+                raise MeshpassError(f"{why}. Forward cannot run again for it: a weight has changed.\n  {remedy}")
+            stepper.capturer.see(self._batch)
+            now = self._guards.values() if self._guards.hold() else None
+            return now is not None and all(now.get(path) is value for path, value in self._values.items())
 
-        all_or_none(stepper.world, require_same_state)
+        is_unchanged = all_or_none(stepper.world, require_repeatable)
+        capture = replace(first.running.plan.compiled.captures[0], guards=self._guards)
         tensors = stepper.store.tensors
         now = {name: tensors[name].clone() for name in first.buffers}
         try:
             for name, before in first.buffers.items():
                 tensors[name].copy_(before)
             stepper.view.note_unedited()
-            return stepper.start(self._batch, self._task, self._number, weights)
+            with nullcontext() if is_unchanged else stepper.capturer.pinning(capture, self._values):
+                return stepper.start(self._batch, self._task, self._number, weights, self._habits)
         finally:
             for name, latest in now.items():
                 tensors[name].copy_(latest)
             stepper.view.note_unedited()
-
-    def _has_carried_on(self) -> bool:
-        """Whether forward reads a tensor that it has since replaced."""
-        assumed = self._guards.assumptions
-        return not assumed.writes.tensor_paths <= assumed.unread
 
     def backward(self, cotangents: Cotangents) -> list[torch.Tensor | None]:
         """Add to the parameters' gradients, and return those of the inputs. Collective."""

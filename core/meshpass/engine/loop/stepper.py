@@ -72,6 +72,7 @@ class CallStepper(Stepper):
         self._calls = (0, 0)
         self._number, self._weights = 0, dict[str, float]()
         self._started: Halves | None = None
+        self._caller = Caller()
 
     @property
     def data_size(self) -> int:
@@ -119,9 +120,9 @@ class CallStepper(Stepper):
         self._calls = self.runtime.steps, (count + 1 if steps == self.runtime.steps else 1)
         return self.runtime.steps * _CALLS_A_STEP + self._calls[1]
 
-    def start(self, batch: Batch, task: Task, number: int, weights: dict[str, float]) -> Halves:
+    def start(self, batch: Batch, task: Task, number: int, weights: dict[str, float], habits: Habits) -> Halves:
         """Run forward. `weights` are for a program that runs ahead. Collective."""
-        self._number, self._weights = number, weights
+        self._number, self._weights, self._caller = number, weights, habits.caller
         try:
             self._run_checked(batch, task, True)
             assert self._started is not None
@@ -148,9 +149,7 @@ class CallStepper(Stepper):
         """An argument alone may need a gradient."""
 
     def _wanted(self, batch: Batch, task: Task, fewest: int | None) -> Wanted:
-        return Wanted(
-            batch, task, self.trainable(task), fewest, False, self.habits(batch, task).caller if fewest else None
-        )
+        return Wanted(batch, task, self.trainable(task), fewest, False, self._caller if fewest else None)
 
     def _fewest_if_apart(self, compared: Compared, task: Task) -> int | None:
         if 0 in compared.sizes:
