@@ -8,7 +8,7 @@ DIST ?= dist
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-zoo bench bench-real bench-context bench-deepspeed multi-host installs gpu-check gpu-wheels dist
+.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-zoo bench bench-real bench-own-loop bench-context bench-deepspeed multi-host installs gpu-check gpu-wheels dist
 
 demo: $(VENV)/.installed
 	$(BIN)/meshpass demo
@@ -65,6 +65,9 @@ bench-real: $(VENV)/.dev
 
 bench-context: $(VENV)/.dev
 	$(BIN)/python benchmarks/long_sequence.py $(ARGS)
+
+bench-own-loop: $(VENV)/.installed
+	$(BIN)/python benchmarks/own_loop.py $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -47,7 +47,6 @@ foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_add = torch._foreach_add_
-foreach_scaled = torch._foreach_mul
 
 CALL_OVERRIDE = "_compiled_call_impl"
 """The attribute of a module that is called in place of its hooks and `forward`, if it is set."""
@@ -156,7 +155,7 @@ def tree_flatten_with_names(tree: Any) -> tuple[list[str], list[Any], TreeSpec]:
 
 def will_run(node: Any) -> bool:
     """Inside backward, whether autograd is going to run this node. Raises for a leaf's under `autograd.grad`."""
-    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    return bool(torch._C._will_engine_execute_node(node))
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -94,6 +94,21 @@ def test_two_forwards_before_one_backward(strategy):
     assert_same_loop(lambda wrap, rank: loop(wrap, rank, mlp(), step), strategy)
 
 
+def test_gradients_that_the_script_keeps_stay_as_they_were():
+    def step(model, x, y):
+        classify(model, x, y)
+        return model.module[0].weight.grad[1:]
+
+    assert_same_loop(lambda wrap, rank: loop(wrap, rank, mlp(), step))
+
+
+def test_backward_for_some_parameters_only():
+    def step(model, x, y):
+        F.cross_entropy(model(x), y).backward(inputs=list(model.module[2].parameters()))
+
+    assert_same_loop(lambda wrap, rank: loop(wrap, rank, mlp(), step))
+
+
 def test_backward_twice_through_one_forward():
     def step(model, x, y):
         output = model(x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -45,7 +45,7 @@ def _logged(name: Any, entry: Any) -> torch.Tensor:
     if not isinstance(name, str) or name == "grad_norm" or name.startswith("("):
         raise CaptureError(f"The objective returns an entry named {name!r}, which logs cannot take.\n  Rename it.")
     if isinstance(entry, Real | torch.SymInt | torch.SymFloat):
-        return torch.ones((), dtype=torch.float64) * entry  # type: ignore[no-any-return, operator]
+        return torch.ones((), dtype=torch.float64) * cast(float, entry)
     if not isinstance(entry, torch.Tensor):
         raise CaptureError(f"The objective's {name!r} is a {type(entry).__name__}.\n  Return tensors or numbers.")
     return entry.detach()

@@ -107,6 +107,10 @@ class Runtime:
             names, gradients = tuple(itertools.compress(names, wanted)), list(itertools.compress(gradients, wanted))
         self._optimizer_step(names, gradients, *flags)
 
+    def buckets(self) -> list[torch.Tensor]:
+        """The flat buffers that outlast a step."""
+        return list(self._buckets.values())
+
     def finish_step(self) -> dict[str, torch.Tensor]:
         """Hand over the outputs, and leave nothing of the step behind, even of one that failed."""
         outputs, self.outputs, self._totals, self.unwaited, self.held = self.outputs, {}, {}, [], None

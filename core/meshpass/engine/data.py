@@ -212,7 +212,7 @@ class Batches:
     def _indexed(self, number: int, skip: int) -> Iterator[Delivery]:
         def whole(job: _Job) -> Any:
             self.collates_shares = False
-            return _Fetcher(self._dataset, function, (self.seed, number), (0, 1))[job].batch
+            return _Fetcher(self._dataset, self._loading.collate_fn, (self.seed, number), (0, 1))[job].batch
 
         function, jobs = self._loading.collate_fn, deque(list(enumerate(self._order(number)))[skip:])
         while jobs:

@@ -270,8 +270,9 @@ class LocalOptimizer:
         """
         for member in self._only:
             self.stepping = member
-            own = set(self.names_in(self.stepping)) if len(self._only) > 1 else None
-            chosen = [own is None or name in own for name in names]
+            chosen = (
+                list(map(set(self.names_in(member)).__contains__, names)) if self._only[1:] else [True] * len(names)
+            )
             self._update(tuple(compress(names, chosen)), list(compress(gradients, chosen)), scale, skip)
 
     def _update(

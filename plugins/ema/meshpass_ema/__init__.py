@@ -32,7 +32,7 @@ class Average(WeightFollower):
     evaluates: bool = False
 
     def update(self, copies: list[torch.Tensor], weights: list[torch.Tensor]) -> None:
-        torch.optim.swa_utils.get_ema_multi_avg_fn(self.decay)(copies, weights, None)  # type: ignore[no-untyped-call]
+        torch.optim.swa_utils.get_ema_multi_avg_fn(self.decay)(copies, weights, None)
 
 
 @hookimpl

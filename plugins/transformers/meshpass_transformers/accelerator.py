@@ -43,7 +43,7 @@ class OverDataRanks(Accelerator):  # type: ignore[misc]
         """From one process for each share."""
         firsts = [self.data_ranks.index(share) for share in range(self.num_processes)]
 
-        def of_firsts(rows: torch.Tensor) -> torch.Tensor:
+        def of_firsts(rows: torch.Tensor) -> Any:
             return rows.unflatten(0, (len(self.data_ranks), len(rows) // len(self.data_ranks)))[firsts].flatten(0, 1)
 
         gathered = super().gather(tensor)

@@ -107,9 +107,8 @@ class Call:
         self._stepper.logs.update({name: t for name, t in outputs.items() if name[0] != "(" and name != "loss"})
 
     def _weight_versions(self) -> list[int]:
-        tensors = self._stepper.store.subject.tensors
         with without_subclasses():
-            return [version(tensors[name].tensor) for name in self.halves.split.layouts]
+            return list(map(version, self.halves.split.tensors))
 
     def _compute(self, name: str) -> torch.Tensor:
         """An output that was dropped."""
@@ -172,8 +171,10 @@ class Call:
             reduced = self._reduced(given, used, factor)
             halves = self.halves
             reached = frozenset[str]().union(*(halves.split.lent.reaches[name] for name in used))
-            names = halves.used([name for name in halves.split.layouts if name in reached and name in wanted])
-            stepper.gradients.add(names, reduced, halves.split.layouts)
+            names = filter(
+                (reached if wanted is None else reached.intersection(wanted)).__contains__, halves.split.layouts
+            )
+            stepper.gradients.add_reduced(halves.used(list(names)), reduced, halves.split)
         stepper.finished[halves.split] = halves
         outputs, halves.outputs = halves.outputs, {}
         self._log(outputs)
@@ -203,7 +204,7 @@ class Call:
         return used, factor if is_common else None
 
     def _reduced(self, given: Mapping[str, torch.Tensor], used: list[str], factor: float | None) -> Reduced:
-        habits, lent, share = self._habits, self.halves.split.lent, 1 / self._stepper.data_size
+        habits, lent = self._habits, self.halves.split.lent
         is_covered = set(used) <= set(lent.differentiated)
         if not is_covered:
             habits.caller = replace(habits.caller, differentiated=tuple(sorted({*habits.caller.differentiated, *used})))
@@ -234,4 +235,4 @@ class Call:
                 else "The loss uses another output than the model's own loss"
             )
             self.halves = self._repeated({}, why, "Add the losses up and call backward once, straight after forward.")
-        return self.halves.backward(given, share)
+        return self.halves.backward(given)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from itertools import repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -13,10 +16,13 @@ from torch.autograd.graph import get_gradient_edge
 from meshpass._torch import after_backward, foreach_add, will_run, without_subclasses
 from meshpass.distributed.consistency import check_same_call, digest, require_same
 from meshpass.engine.loop.gradient_shards import GradientShard
-from meshpass.engine.loop.halves import Reduced
+from meshpass.engine.loop.halves import Reduced, Split
 from meshpass.errors import MeshpassError, RankError
 from meshpass.state.sources import InMemory
 from meshpass.state.store import Copy, Store
+
+get_grad = attrgetter("grad")
+_set_grad = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
 
 class _Tie(torch.autograd.Function):
@@ -65,7 +71,10 @@ class Gradients:
             self._nodes = {name: get_gradient_edge(self._entries[name].tensor).node for name in trainable}
             # A program calls a parameter's hooks itself, and autograd would call them again with None.
             tied = [self._entries[name].tensor for name in trainable if name not in hooked]
-            self.tie = _Tie.apply(*tied or [torch.empty(0, requires_grad=True)])  # type: ignore[no-untyped-call]
+            # No script can name this leaf, so it runs only in a backward that names none.
+            leaf = torch.empty(0, device=self._shards.device, requires_grad=True)
+            self._unnamed = get_gradient_edge(leaf).node
+            self.tie = _Tie.apply(leaf, *tied)  # type: ignore[no-untyped-call]
         own = weakref.ref(self)
         self._handles = [node.register_prehook(partial(_divert, own, name)) for name, node in self._nodes.items()]
 
@@ -77,17 +86,28 @@ class Gradients:
             if entry.is_parameter and isinstance(entry.tensor.grad, GradientShard):
                 entry.tensor.grad = None
 
-    def wanted(self) -> Collection[str]:
-        """Inside backward, the parameters that it is to give gradients to."""
+    def wanted(self) -> Collection[str] | None:
+        """Inside backward, the parameters that it is to give gradients to, or None for all."""
+        if self.tie is None or will_run(self._unnamed):
+            return None
         try:
             return {name for name, node in self._nodes.items() if will_run(node)}.union(
-                self._hooked if self.tie is not None and will_run(self.tie.grad_fn) else ()
+                self._hooked if will_run(self.tie.grad_fn) else ()
             )
         except RuntimeError:
             raise MeshpassError(
                 "autograd.grad asks for the gradient of a parameter, which a compiled backward only adds to .grad.\n"
                 "  Call backward, and read .grad."
             ) from None
+
+    def add_reduced(self, names: list[str], reduced: Reduced, split: Split) -> None:
+        """As `add`. The usual step, which sets every gradient afresh, spends no Python on each."""
+        is_usual = split.is_plain and reduced.skip is None and len(names) == len(split.tensors)
+        with without_subclasses():
+            if is_usual and not any(map(is_not, map(get_grad, split.tensors), repeat(None))):
+                deque(map(_set_grad, split.tensors, map(reduced.gradients.__getitem__, names)), 0)
+                return
+        self.add(names, reduced, split.layouts)
 
     def add(self, names: Sequence[str], reduced: Reduced, layouts: Mapping[str, Copy]) -> None:
         """Add a backward's gradients, which are taken over."""

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
 
-from meshpass._torch import foreach_mul, foreach_scaled
+from meshpass._torch import foreach_mul
 from meshpass.capture import Batch
 from meshpass.capture.paths import CHECK
 from meshpass.compiler import Compiled
 from meshpass.distributed.devices import current
+from meshpass.engine.loop.loans import Loans
 from meshpass.engine.running import RunningPlan
-from meshpass.ir import AFTER_UPDATE
-from meshpass.state.shards import Shards
+from meshpass.ir import AFTER_UPDATE, Role
 from meshpass.state.store import Copy, Store
 
 
@@ -34,9 +34,12 @@ class Split:
         layouts: how the gradient of each parameter lies.
         written: the buffers that this rank's forward writes.
         backward: the jobs before which the program pauses.
+        is_linear: scaling the outputs' gradients does no more than scale the parameters'.
+        tensors: the model's tensor for each of `layouts`.
     """
 
-    def __init__(self, compiled: Compiled, shards: Shards) -> None:
+    def __init__(self, compiled: Compiled, store: Store) -> None:
+        shards = store.shards
         assert compiled.lent is not None
         program, own = compiled.segments[-1].program, compiled.segments[-1].rank_program(shards.rank)
         self.lent = compiled.lent
@@ -45,6 +48,14 @@ class Split:
             for op in program.find("update")
             for name, value in zip(op["names"], op["parameters"], strict=True)
         }
+        self.tensors = [store.subject.tensors[name].tensor for name in self.layouts]
+        self.is_plain = all(
+            layout.dist is shards.everywhere and layout.dtype is tensor.dtype
+            for layout, tensor in zip(self.layouts.values(), self.tensors, strict=True)
+        )
+        underflows = any(value.dtype is torch.float16 for op in program.ops for value in op.results)
+        gives_gradients = any(op.role is Role.BACKWARD for op in program.find("give"))
+        self.is_linear = not (underflows or gives_gradients or program.find("function", "island"))
         buffers = {state.value: name for name, state in own.states.items() if state.kind == "buffer"}
         self.written = [buffers[op["state"]] for op in own.find("write_state") if op["state"] in buffers]
         self.backward = {AFTER_UPDATE, *(op.job for op in own.find("cotangent") if not self.lent.runs_ahead)}
@@ -59,8 +70,19 @@ class Halves:
         can_go_on: backward has yet to run.
     """
 
-    def __init__(self, running: RunningPlan, split: Split, store: Store, number: int, reduced: list[Reduced]) -> None:
+    def __init__(
+        self,
+        running: RunningPlan,
+        split: Split,
+        store: Store,
+        number: int,
+        reduced: list[Reduced],
+        loans: Loans,
+        share: float,
+    ) -> None:
         self.running, self.split, self._number, self._arriving = running, split, number, reduced
+        # The mean over the ranks is cheapest taken at the outputs.
+        self._loans, self._before, self._after = loans, *((share, 1.0) if split.is_linear else (1.0, share))
         self.buffers = (
             {name: store.tensors[name].clone() for name in split.written} if split.layouts or split.lent.dropped else {}
         )
@@ -86,12 +108,21 @@ class Halves:
             runtime.steps, runtime.cotangents, runtime.checks = steps, {}, None
             self.outputs = runtime.finish_step()
 
-    def forward(self, batch: Batch, weights: Mapping[str, float], share: float) -> dict[str, torch.Tensor]:
+    def forward(self, batch: Batch, weights: Mapping[str, float]) -> dict[str, torch.Tensor]:
         """Run up to the pause. Ahead, that is all of backward too, for these gradients of the scalar outputs."""
-        running, lent = self.running, self.split.lent
+        lent = self.split.lent
         names = lent.differentiated if lent.runs_ahead else ()
         self.weights = {name: weights.get(name, 1.0) for name in names}
-        with self._running({name: torch.tensor(weight) for name, weight in self.weights.items()}):
+        with self._loans.kept_intact() if lent.runs_ahead else nullcontext():
+            self._run_forward(batch)
+            if lent.runs_ahead:
+                self._ahead = self._taken()
+        self._checks = {name: tensor for name, tensor in self.outputs.items() if name.startswith(CHECK)}
+        return self.outputs
+
+    def _run_forward(self, batch: Batch) -> None:
+        running = self.running
+        with self._running({name: torch.tensor(weight * self._before) for name, weight in self.weights.items()}):
             running.runtime.checks, running.runtime.first_micro = running.checks if running.checks.names else None, 0
             inputs = running.with_sizes(running.feed.inputs(batch, True))
             for executable, held in zip(self._executables, inputs, strict=True):
@@ -100,28 +131,26 @@ class Halves:
                 if not executable.run(self._shared, self._frames, is_last, slice(self._pause if is_last else None)):
                     break
                 running.runtime.first_micro += len(self._frames)
-        self._checks = {name: tensor for name, tensor in self.outputs.items() if name.startswith(CHECK)}
-        if lent.runs_ahead:
-            self._ahead = self._copied(share)
-        return self.outputs
 
-    def _copied(self, factor: float) -> Reduced:
-        """The program's gradients lie in buckets, which the next backward fills again."""
+    def _taken(self) -> Reduced:
         gradients, scale, skip = self._arriving.pop() if self._arriving else Reduced({})
-        copies = list(foreach_scaled(list(gradients.values()), factor)) if gradients else []
-        if scale is not None and copies:
-            foreach_mul(copies, scale)
-        return Reduced(dict(zip(gradients, copies, strict=True)), None, None if skip is None else skip.clone())
+        taken = self._loans.take(list(gradients.values()))
+        if taken and (scale is not None or self._after != 1):
+            foreach_mul(taken, self._after if scale is None else scale * self._after)
+        return Reduced(dict(zip(gradients, taken, strict=True)), None, None if skip is None else skip.clone())
 
-    def backward(self, cotangents: Mapping[str, torch.Tensor | None], share: float) -> Reduced:
+    def backward(self, cotangents: Mapping[str, torch.Tensor]) -> Reduced:
         """Run on, up to the update. Afterwards `outputs` has the gradients of the inputs."""
         self.can_go_on = False
         if self._inputs.values is not self._values:  # A later forward has been given other Python numbers.
             self._inputs.fill(self._values)
-        with self._running(cotangents):
-            self.running.runtime.first_micro = 0
-            self._executables[-1].run(self._shared, self._frames, True, slice(self._pause, self._end))
-        return self._copied(share)
+        if self._before != 1:
+            cotangents = {name: cotangent * self._before for name, cotangent in cotangents.items()}
+        with self._loans.kept_intact():
+            with self._running(cotangents):
+                self.running.runtime.first_micro = 0
+                self._executables[-1].run(self._shared, self._frames, True, slice(self._pause, self._end))
+            return self._taken()
 
     def scaled(self, factor: float) -> Reduced:
         """The gradients of a run that was ahead, for weights that turned out to be `factor` times its own."""

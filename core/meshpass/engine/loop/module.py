@@ -38,7 +38,7 @@ class LoopEngine(Engine):
         super().__init__(model, None, optimizer, strategy=strategy, weights=weights)
         self._in_force.promise_shares()
         self.logs = self._stepper.logs
-        self._updates = self._optimizer and Updates(self._stepper, self._store, self._view, self._optimizer)
+        self._updates = Updates(self._stepper, self._store, self._view, self._optimizer) if self._optimizer else None
         self._state_dicts = StateDicts(self._store, self._view, self._strategy.timeout)
 
     def _new_subject(self, model: nn.Module, loss: Any, objective: Any) -> CapturedModule:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
@@ -22,6 +22,7 @@ from meshpass.distributed.faults import reporting_faults
 from meshpass.engine.batches import Compared
 from meshpass.engine.loop.gradients import Gradients
 from meshpass.engine.loop.halves import Halves, Reduced, Split
+from meshpass.engine.loop.loans import Loans
 from meshpass.engine.loop.routes import Routes
 from meshpass.engine.plan_cache import Wanted
 from meshpass.engine.running import RunningPlan
@@ -63,7 +64,8 @@ class CallStepper(Stepper):
         self._view.leaves_plain_weights = True
         self.store, self.world, self.view = self._store, self._world, self._view
         self.gradients = Gradients(self._store)
-        self.routes = Routes()
+        self.routes, self._loans = Routes(), Loans(self.runtime.buckets)
+        self._trainable: tuple[object, tuple[str, ...]] = None, ()
         self.logs: dict[str, torch.Tensor] = {}
         self.waiting: WeakSet[Any] = WeakSet()
         self.finished: dict[Split, Halves] = {}
@@ -82,10 +84,11 @@ class CallStepper(Stepper):
     @contextmanager
     def compiled_code(self) -> Iterator[None]:
         """The script's modes are part of a program, and must not act on it again."""
+        kind = self.world.device.type
         with (
             reporting_faults(self.world.rank, self.world.size, self.in_force.strategy.timeout),
-            torch.inference_mode(False),
-            torch.autocast(self.world.device.type, enabled=False),
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+            torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext(),
             torch.no_grad(),
             self.routes.lifted(),
         ):
@@ -94,8 +97,9 @@ class CallStepper(Stepper):
     def trainable(self, task: Task = "train") -> tuple[str, ...]:
         """As under DDP, a parameter gets a gradient whichever optimizer holds it."""
         subject = self.store.subject
-        names = compress(subject.tensors, subject.gradient_flags()) if task == "train" else ()
-        return tuple(name for name in names if subject.tensors[name].is_parameter)
+        if task == "train" and self._trainable[0] != (key := (flags := subject.gradient_flags(), self.view.revision)):
+            self._trainable = key, tuple(n for n in compress(subject.tensors, flags) if subject.tensors[n].is_parameter)
+        return self._trainable[1] if task == "train" else ()
 
     def has_gradients(self, module: nn.Module, arguments: Any) -> bool:
         """Whether one of the module's parameters or arguments asks for one."""
@@ -132,10 +136,12 @@ class CallStepper(Stepper):
 
     def _run_once(self, running: RunningPlan, batch: Batch, task: Task, local: bool) -> dict[str, torch.Tensor]:
         if running not in self._splits:
-            self._splits[running] = Split(running.plan.compiled, self.store.shards)
-        self._started = Halves(running, self._splits[running], self.store, self._number, self._reduced)
+            self._splits[running] = Split(running.plan.compiled, self.store)
+        self._started = Halves(
+            running, self._splits[running], self.store, self._number, self._reduced, self._loans, 1 / self.data_size
+        )
         try:
-            return self._started.forward(batch, self._weights, 1 / self.data_size)
+            return self._started.forward(batch, self._weights)
         finally:
             self.view.note_unedited()
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from itertools import compress, repeat
+from operator import is_not
 from types import MethodType
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 
 from meshpass._torch import note_stepped, steps_unobserved, without_subclasses
 from meshpass.distributed.consistency import check_same_call, digest, require_same
+from meshpass.engine.loop.gradients import get_grad
 from meshpass.engine.loop.stepper import CallStepper
 from meshpass.errors import RankError
 from meshpass.state.model_view import ModelView
@@ -72,15 +75,19 @@ class Updates:
         stepper.claim()
         stepper.require_not_gathered()
         stepper.followers.require_own_weights("The optimizer was stepped")
-        store.changed.update(local.names_in(optimizer))
+        store.changed.update(held := local.names_in(optimizer))
         with without_subclasses():
-            names = [name for name in local.names_in(optimizer) if store.subject.tensors[name].tensor.grad is not None]
+            gradients = list(map(get_grad, map(local.originals.__getitem__, held)))
+        has_one = list(map(is_not, gradients, repeat(None)))
+        names, gradients = list(compress(held, has_one)), list(compress(gradients, has_one))
         # A GradScaler leaves unscaling and skipping to an optimizer that is fused.
-        told = {key: vars(optimizer).pop(key) for key in ("grad_scale", "found_inf") if key in vars(optimizer)}
+        told: dict[str, Any] = {
+            key: vars(optimizer).pop(key) for key in ("grad_scale", "found_inf") if key in vars(optimizer)
+        }
         try:
             with self._plain_steps():
                 is_hooked, is_unedited = self._agree(names, not steps_unobserved(optimizer))
-                self._update(optimizer, names, is_hooked, told.get("grad_scale"), told.get("found_inf"))
+                self._update(optimizer, names, gradients, is_hooked, told.get("grad_scale"), told.get("found_inf"))
         finally:
             vars(optimizer).update(told)
         note_stepped(optimizer)
@@ -109,7 +116,15 @@ class Updates:
             self._view.take_edits()
         return any(row[1] for row in rows), True
 
-    def _update(self, optimizer: Any, names: list[str], is_hooked: bool, scaled_by: Any, overflowed: Any) -> None:
+    def _update(
+        self,
+        optimizer: Any,
+        names: list[str],
+        gradients: list[torch.Tensor],
+        is_hooked: bool,
+        scaled_by: Any,
+        overflowed: Any,
+    ) -> None:
         stepper, store = self._stepper, self._store
         scale, skip = None if scaled_by is None else scaled_by.reciprocal().reshape(()), stepper.gradients.skip
         if overflowed is not None:
@@ -120,8 +135,9 @@ class Updates:
             norm = torch.nn.utils.clip_grad_norm_(parameters, limit if scale is None else limit / scale.item())
             stepper.logs["grad_norm"] = norm if scale is None else norm * scale
         store.optimizer.take_edits()
-        with without_subclasses():
-            gradients = [stepper.gradients.local(name, store.arrangements[name].copies[0]) for name in names]
+        if self._involves_other_ranks() or not all(map(torch.Tensor.is_contiguous, gradients)):
+            with without_subclasses():
+                gradients = [stepper.gradients.local(name, store.arrangements[name].copies[0]) for name in names]
         with self._local.only(optimizer), stepper.with_hooks(is_hooked):
             self._local.update(names, gradients, scale, skip)
         if stepper.followers and len(self._stepped | {id(optimizer)}) == len(self._members):
