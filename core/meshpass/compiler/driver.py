@@ -32,7 +32,7 @@ from meshpass.compiler.lending import (
     lend_outputs,
     put_off_refreshing,
 )
-from meshpass.compiler.loss_terms import report_loss_terms
+from meshpass.compiler.loss_terms import report_loss_count, report_loss_terms
 from meshpass.compiler.micro_batches import ExactSplit, as_averaged, as_one_micro_batch, check_early
 from meshpass.compiler.partition import RankClass
 from meshpass.compiler.pass_runner import Passes, settle
@@ -225,6 +225,8 @@ def _prepare(request: Request, captured: Captured, passes: Passes) -> tuple[Op |
         add_any_loss(program)
     if request.task in ("evaluate", "measure"):
         report_loss_terms(program)
+    if request.task == "train" and request.caller is not None:
+        report_loss_count(program)
     aliases = {name: entry.aliases for name, entry in request.capturer.subject.tensors.items()}
     strict = request.task == "train" and _HAS_TRAINED not in request.decisions
     apply_annotations(captured, request.strategy.annotate, aliases, strict)

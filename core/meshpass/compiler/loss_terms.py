@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from meshpass.capture.called_module import OUTPUT
 from meshpass.ir import Builder, Op, Program, Value
 from meshpass.layout import SymbolicSize
 from meshpass.ops.sums import COUNT, SUM
@@ -15,6 +16,7 @@ aten = torch.ops.aten
 
 MEAN, WEIGHT, TOTAL, REST = "(mean", "(weight", "(total", "(rest"
 """They start the names of outputs: a mean and its count, a sum over the samples, and any other term."""
+LOSS_COUNT = "loss_count"
 
 
 def report_loss_terms(program: Program) -> None:
@@ -32,6 +34,16 @@ def report_loss_terms(program: Program) -> None:
         if count is not None:
             weight = builder.reshape(count, ()) if isinstance(count, Value) else builder.full((), count, torch.float64)
             builder.output(builder.cast(weight, torch.float64), f"{WEIGHT} {number})")
+
+
+def report_loss_count(program: Program) -> None:
+    """If the first scalar that a model returns is one mean, add an output for the count that it is over."""
+    scalars = [op for op in program.find("output") if op["name"].startswith(OUTPUT) and op["value"].numel == 1]
+    terms = list(_terms(scalars[0]["value"], 1.0)) if scalars else []
+    from_batch = program.downstream([entry.value for entry in program.inputs])
+    if len(terms) == 1 and isinstance(count := _count_of(terms[0][0], from_batch), Value):
+        builder = Builder(program).before(scalars[0])
+        builder.output(builder.call(aten.detach.default, count), LOSS_COUNT)
 
 
 def _terms(value: Value, factor: float) -> Iterator[tuple[Value, float]]:

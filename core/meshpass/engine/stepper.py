@@ -95,6 +95,11 @@ class Stepper:
         self._averaged: set[Task] = set()
         self._compiled_at: deque[int] = deque(maxlen=_TOO_MANY_COMPILATIONS)
 
+    @property
+    def last_plan(self) -> Plan | None:
+        """The plan that ran last."""
+        return self._adopted and self._adopted.plan
+
     def _updater(self) -> Update:
         optimizer, followers = self._optimizer, self.followers
 

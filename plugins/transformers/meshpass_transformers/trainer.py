@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import gather_object
-from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer import SCHEDULER_NAME, Trainer
 
 from meshpass import auto
 from meshpass_transformers.accelerator import OverDataRanks
 
 if TYPE_CHECKING:
-    from transformers import Trainer as Base
+    Base = Trainer
 else:
     Base = object
 
@@ -28,6 +28,7 @@ class Parallelized(Base):  # type: ignore[misc]
 
     meshpass_strategy: Any = None
     _parallel: Any = None
+    _loss_kind: str | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -72,6 +73,7 @@ class Parallelized(Base):  # type: ignore[misc]
             self.model, optimizer, self._strategy.merged({"device": str(self.args.device)})
         )
         self._parallel.take_direct_calls()
+        self._loss_kind = None
         if (ranks := self.engine.parts.store.shards.world.size) != self.args.world_size:
             raise auto.RankError(
                 f"The job has {ranks} ranks, but the trainer's arguments see {self.args.world_size}.\n"
@@ -92,15 +94,41 @@ class Parallelized(Base):  # type: ignore[misc]
     def _prepare_inputs(self, inputs: Any) -> Any:
         """Each time that checkpointing is turned on, as TRL does in every step, transformers adds this hook again.
 
-        Every new one would need a new program, and all but the last do nothing.
+        Every new one would need a new program, and all but the first do nothing.
         """
         for hooks in (module._forward_hooks for module in self.model.modules() if len(module._forward_hooks) > 1):
             repeated = [
                 key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "make_inputs_require_grads"
             ]
-            for key in repeated[:-1]:
+            for key in repeated[1:]:
                 del hooks[key]
         return super()._prepare_inputs(inputs)
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
+        """Where DDP would average the ranks' means, weigh them so that they make the mean of one process."""
+        result = super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
+        is_the_models = not (self.label_smoother or self.compute_loss_func) and self._is_parallel
+        if not is_the_models or super().compute_loss.__func__ is not Trainer.compute_loss:
+            return result
+        labels = inputs.get("labels")
+        count = labels[..., int(self._loss_shifts_labels) :].ne(-100).sum() if getattr(labels, "ndim", 0) else None
+        if self._loss_kind is None and torch.is_grad_enabled():
+            self._loss_kind = self._kind_of_loss(count)
+        if self._loss_kind in (None, "global") or (shares := self.accelerator.num_processes) == 1:
+            return result
+        loss, total = result[0] if return_outputs else result, args[0] if args else kwargs.get("num_items_in_batch")
+        if self.args.average_tokens_across_devices and self.model_accepts_loss_kwargs and total is not None:
+            loss = loss / shares  # The trainer took it for this rank's part of a global mean.
+        if self._loss_kind == "mean of labels" and count is not None:
+            loss = loss.where(count > 0, 0) * (count * shares / self.accelerator.gather(count).sum())
+        return (loss, result[1]) if return_outputs else loss
+
+    def _kind_of_loss(self, labels: torch.Tensor | None) -> str:
+        """Some models, such as T5, take `num_items_in_batch` and ignore it. The compiled step shows what they do."""
+        plan, count = self.engine.parts.stepper.last_plan, self.engine.logs.get("loss_count")
+        if plan is None or any(entry.value.name == "num_items_in_batch" for entry in plan.global_program.inputs):
+            return "global"
+        return "mean of labels" if all(gather_object([labels is not None and bool(count == labels)])) else "own"
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Generation needs the full weights. Any other evaluation runs on the shards."""

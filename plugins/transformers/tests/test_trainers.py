@@ -58,7 +58,7 @@ def translation(wrap, folder, output, shares):
     config = transformers.T5Config(
         **sizes, dropout_rate=0.0, pad_token_id=tokenizer.pad_token_id, decoder_start_token_id=0
     )
-    data = [{**tokenizer(text), "labels": tokenizer(text[::-1][:5])["input_ids"]} for text in TEXTS]
+    data = [{**tokenizer(text), "labels": tokenizer(text[3:])["input_ids"]} for text in TEXTS]
     generating = {"predict_with_generate": True, "generation_max_length": 4, "eval_strategy": "steps", "eval_steps": 2}
     trainer = wrap(transformers.Seq2SeqTrainer)(
         transformers.T5ForConditionalGeneration(config),
@@ -162,11 +162,10 @@ def test_dpo_with_checkpointing_stops_compiling(tmp_path):
 @pytest.mark.sweep
 def test_bf16_is_the_trainers_own_autocast(tmp_path):
     folder = save_tiny_llama(tmp_path / "model")
-    ours, theirs = (
-        logged(lora_sft(wrap, folder, tmp_path, 1, bf16=True))[0] for wrap in (parallelize, lambda kind: kind)
-    )
-    assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-6)
-    assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=2**-7)
+    ours, theirs = (lora_sft(wrap, folder, tmp_path, 1, bf16=True) for wrap in (parallelize, lambda kind: kind))
+    products = ours.engine.parts.stepper.last_plan.global_program.find("aten.linear")
+    assert {op.result.dtype for op in products} == {torch.bfloat16}
+    assert logged(ours)[0] == pytest.approx(logged(theirs)[0], rel=torch.finfo(torch.bfloat16).eps)
 
 
 def test_torch_compile_is_refused_with_the_way_that_works(tmp_path):

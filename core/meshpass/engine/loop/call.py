@@ -15,6 +15,7 @@ from meshpass._torch import version, without_subclasses
 from meshpass.capture import Batch, Task
 from meshpass.capture.called_module import OUTPUT, batch_of_call
 from meshpass.compiler.lending import input_gradient
+from meshpass.compiler.loss_terms import LOSS_COUNT
 from meshpass.distributed.consistency import all_or_none, check_same_call, digest, meet, require_same
 from meshpass.engine.loop.halves import Halves, Reduced
 from meshpass.engine.loop.outputs import deferred, watch
@@ -82,6 +83,7 @@ class Call:
         stepper, halves = self._stepper, self.halves
         outputs, lent = self._joined(halves), halves.split.lent
         self._guards.write(outputs, stepper.world.device)
+        stepper.logs.pop(LOSS_COUNT, None)
         self._log(outputs)
         if self._habits.calls <= WATCHED_CALLS:
             for name in lent.costs.keys() & outputs.keys():
