@@ -56,15 +56,19 @@ class SpelledOut:
     shared: tuple[tuple[Op, Value, Shard], ...]
 
 
+def softmaxes(program: Program) -> list[Op]:
+    """Those over the columns of a batch of matrices."""
+    shaped = ((op, op.result.shape) for op in program.find(*_SOFTMAXES))
+    return [op for op, shape in shaped if len(shape) >= 3 and (op["dim"] + 1) % len(shape) == 0 and shape[-2] != 1]
+
+
 def find_spelled_out(program: Program, rules: RuleTable, ranks: int) -> list[SpelledOut]:
     """Each softmax over the columns of one product that are summed over in another, if both take the batch's keys."""
     from_batch, found = program.downstream([entry.value for entry in program.inputs]), []
-    for op in program.find(*_SOFTMAXES):
-        count = len(op.result.shape)
-        if count >= 3 and op["dim"] % count == count - 1 and op.result.shape[-2] != 1:
-            keys = _product_near(op.operands[0], rules, ranks, from_batch, forward=False)
-            values = _product_near(op.result, rules, ranks, from_batch, forward=True)
-            found += [SpelledOut(op, (keys, values))] if keys and values else []
+    for op in softmaxes(program):
+        keys = _product_near(op.operands[0], rules, ranks, from_batch, forward=False)
+        values = _product_near(op.result, rules, ranks, from_batch, forward=True)
+        found += [SpelledOut(op, (keys, values))] if keys and values else []
     return found
 
 

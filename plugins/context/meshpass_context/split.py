@@ -18,7 +18,7 @@ from meshpass.plugin import (
     Value,
     expected_layouts,
 )
-from meshpass_context.attention import FUSED, SpelledOut, find_spelled_out, square_of, trained_values
+from meshpass_context.attention import FUSED, SpelledOut, find_spelled_out, softmaxes, square_of, trained_values
 from meshpass_context.axis import AXIS, gathered, split
 from meshpass_context.fused import FusedRewriter, with_heads_dim
 from meshpass_context.fusing import fuse
@@ -49,9 +49,9 @@ class SplitPositions(PrePass):
             return
         program.position_axes += (AXIS,)
         fused = [with_heads_dim(program, op) for op in program.find(FUSED)]
-        spelled = find_spelled_out(program, context.rules, ranks)
-        spell_out_triangles(program, {*map(square_of, fused), *(one.softmax.result.shape[-2:] for one in spelled)})
+        spell_out_triangles(program, {*map(square_of, fused), *(op.result.shape[-2:] for op in softmaxes(program))})
         program.remove_dead_ops()
+        spelled = find_spelled_out(program, context.rules, ranks)
         layouts = expected_layouts(program, context.rules)
         fused = [op for op in fused if _is_open(layouts[op.result])]
         spelled = [one for one in spelled if _is_open(layouts[one.softmax.result])]
