@@ -113,9 +113,7 @@ STRATEGIES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "mode"), cases(STRATEGIES, MODES, quick={("stage 3, recomputed", "gather"), ("tensor", "heads")})
-)
+@pytest.mark.parametrize(("name", "mode"), cases(STRATEGIES, MODES, quick={("stage 3, recomputed", "gather")}))
 def test_with_other_plugins(name, mode):
     make = job("mixtral" if name == "experts" else "llama" if "pipeline" in STRATEGIES[name] else "one layer")
     (note,) = notes(make, text(LENGTH, LENGTH), *spread(mode, STRATEGIES[name]))
@@ -136,7 +134,7 @@ def test_with_most_of_them_on_eight_ranks():
     )
 
 
-@pytest.mark.parametrize(("level", "mode"), cases(["o1", "o2"], MODES, quick={("o2", "ring")}))
+@pytest.mark.parametrize(("level", "mode"), cases(["o1", "o2"], MODES))
 def test_attention_runs_and_travels_in_low_precision(level, mode):
     def train(strategy):
         torch.manual_seed(0)
@@ -165,3 +163,12 @@ def test_a_checkpoint_loads_under_another_strategy(tmp_path):
     for args in (("from", sharded, {"mesh": {"mp": 2}, "mpu": {}}), ("to", {}, sharded)):
         for unbroken, resumed in simulate(train, 2, args):
             torch.testing.assert_close(resumed, unbroken, rtol=1e-5, atol=1e-5)
+
+
+@sweep
+def test_verify_agrees_and_explain_shows_the_ring():
+    model, _, optimizer = job("one layer")()
+    (batch,), strategy = text(LENGTH), spread("ring")[0]
+    explained = auto.Engine(model, None, optimizer, strategy=strategy).plan(batch).explain()
+    assert "shift cp" in explained and "over 2 ranks by ring" in explained
+    assert auto.verify(model, None, optimizer, batch, strategy=strategy).ok

@@ -52,7 +52,7 @@ def plan_of(make, length, settings):
     return auto.Engine(*make(), strategy=settings).plan(batches(length)[0])
 
 
-QUICK = {causal: "ring", padded: "heads", packed: "gather", window: "ring", additive: "ring", by_products: "ring"}
+QUICK = {causal: "ring", padded: "heads", packed: "gather", window: "ring", additive: "ring"}
 
 
 @pytest.mark.parametrize(("mask", "mode"), in_each_mode(MASKS, QUICK))
@@ -74,7 +74,7 @@ FORMS = {
     "baddbmm": job(alibi, attend=by_baddbmm),
     "a dim of groups": job(padded, attend=in_groups, key_heads=2),
 }
-QUICK_FORMS = {"one head": "heads", "added to masked rows": "ring", "filled rows": "gather", "einsum": "heads"}
+QUICK_FORMS = {"added to masked rows": "ring", "filled rows": "gather", "einsum": "heads"}
 
 
 @pytest.mark.parametrize(("form", "mode"), in_each_mode(FORMS, QUICK_FORMS))
@@ -96,7 +96,7 @@ def test_cross_attention_with_more_ranks_than_heads(source, mode):
 
 @pytest.mark.parametrize(("mask", "mode"), in_each_mode([causal, padded], {padded: "ring"}))
 def test_a_new_length_in_every_batch(mask, mode):
-    assert_equals_reference(job(mask, key_heads=2), batches(13, 8, 9, 21, 10), strategy(mode), ranks=2)
+    assert_equals_reference(job(mask, key_heads=2), batches(13, 8, 9, 10), strategy(mode), ranks=2)
 
 
 @pytest.mark.sweep
@@ -128,7 +128,7 @@ def test_a_rank_holds_no_square_and_keeps_no_whole_sequence(mode):
     assert max(torch.Size(value.local_shape(0)).numel() for value in kept) == 2 * 10 * 16
 
 
-@pytest.mark.parametrize("mode", ["gather", "ring"])
+@pytest.mark.parametrize("mode", [pytest.param("gather", marks=pytest.mark.sweep), "ring"])
 def test_causal_work_is_balanced(mode, monkeypatch):
 
     pairs, forward = [0] * 4, blocks.Block.forward

@@ -144,7 +144,8 @@ def dropping(query, key, value, **options):
     return F.dropout(F.scaled_dot_product_attention(query, key, value, dropout_p=0.25, **options), 0.25)
 
 
-@pytest.mark.parametrize("mode", ["ring", pytest.param("heads", marks=sweep)])
+@sweep
+@pytest.mark.parametrize("mode", ["ring", "heads"])
 def test_exact_draws_do_not_depend_on_the_split(mode):
     def train(settings):
         torch.manual_seed(0)
