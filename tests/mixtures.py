@@ -57,6 +57,34 @@ def skipping_idle_experts(self, x, chosen, weights):
     return out
 
 
+def by_sample_and_position(self, x, chosen, weights):
+    x, chosen, weights = (tensor.view(-1, 3, tensor.shape[-1]) for tensor in (x, chosen, weights))
+    out = torch.zeros_like(x)
+    for number, expert in enumerate(self.experts):
+        sample, position, slot = torch.where(chosen == number)
+        out[sample, position] += expert(x[sample, position]) * weights[sample, position, slot, None]
+    return out
+
+
+def by_two_masks(self, x, chosen, weights):
+    out = torch.zeros_like(x)
+    for number, expert in enumerate(self.experts):
+        slots = chosen == number
+        tokens = slots.any(-1)
+        out[tokens] += expert(x[tokens]) * weights[slots][:, None]
+    return out
+
+
+def after_counting(self, x, chosen, weights):
+    out, counts = torch.zeros_like(x), torch.bincount(chosen.flatten(), minlength=len(self.experts)).tolist()
+    for number, expert in enumerate(self.experts):
+        if counts[number] == 0:
+            continue
+        token, slot = torch.where(chosen == number)
+        out[token] += expert(x[token]) * weights[token, slot, None]
+    return out
+
+
 def over_those_hit(self, x, chosen, weights):
     out, masks = torch.zeros_like(x), F.one_hot(chosen, len(self.up)).permute(2, 1, 0)
     for (number,) in (masks.sum((1, 2)) > 0).nonzero():
@@ -79,6 +107,7 @@ def flat_batches(self, x, chosen, weights):
 
 
 LISTS = [by_positions, by_masks, slot_by_slot, on_copies, by_one_hot]
+RARER_LISTS = [by_sample_and_position, by_two_masks, after_counting]
 STACKS = [over_those_hit, batched, flat_batches]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from mixtures import LISTS, STACKS, Model, batches, by_masks, job, over_those_hit
+from mixtures import LISTS, RARER_LISTS, STACKS, Model, batches, by_masks, job, over_those_hit
 
 from meshpass import auto
 from meshpass.testing import assert_equals_reference
@@ -14,7 +14,7 @@ def products(plan):
     return plan.global_program.find("meshpass.routed_product")
 
 
-@pytest.mark.parametrize("form", LISTS + STACKS)
+@pytest.mark.parametrize("form", [*LISTS, *STACKS, *(pytest.param(f, marks=pytest.mark.sweep) for f in RARER_LISTS)])
 def test_each_form_equals_the_reference_and_gathers_nothing(form):
     plan = assert_equals_reference(job(form, experts=3), DATA, ranks=2)
     assert len(products(plan)) == 2 and not plan.gathering
@@ -51,3 +51,19 @@ def test_a_token_with_more_experts_than_the_router_chose_leaves_the_loop_as_it_i
         return by_masks(self, x, torch.cat([chosen, (chosen + 1) % 3], 1), weights.repeat(1, 2))
 
     assert not products(assert_equals_reference(job(with_neighbours, experts=3, k=1), DATA, ranks=2))
+
+
+@pytest.mark.parametrize("highest", [2, 5])
+def test_counts_of_a_given_length_stay_on_their_rank_until_a_number_exceeds_it(highest):
+    class Weighted(torch.nn.Linear):
+        def forward(self, x, classes):
+            counts = torch.bincount(classes, minlength=3)
+            return (super().forward(x).square().sum(0) * counts[:3]).sum() / counts.square().sum()
+
+    def make():
+        model = Weighted(4, 3).double()
+        return model, None, torch.optim.SGD(model.parameters(), 0.1)
+
+    data = [(x[:, 0], torch.tensor([0, 2, 2, last])) for (x, _), last in zip(DATA, (1, highest), strict=True)]
+    plan = assert_equals_reference(make, data, ranks=2)
+    assert highest > 2 or not plan.gathering

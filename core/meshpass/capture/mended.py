@@ -81,6 +81,15 @@ def masked_scatter(ask: Callable[..., bool], x: torch.Tensor, mask: torch.Tensor
     return parts.gather(1, places).where(taken, x.reshape(samples, -1, width)).reshape(x.shape)
 
 
+def bincount(ask: Callable[..., bool], input: torch.Tensor, weights: Any = None, minlength: Any = 0) -> torch.Tensor:
+    """Numbers below `minlength`, such as a router's choices, give that many counts, which add up over the samples."""
+    is_plain = weights is None and input.ndim == 1 and input.dtype in (torch.int64, torch.int32)
+    is_sized = is_plain and type(minlength) is int and minlength > 0 and not is_from_data(input.shape[0])
+    if not is_sized or not ask(((input < 0) | (input >= minlength)).sum() == 0, True):
+        return torch.bincount(input, weights, minlength)
+    return torch.histc(input if input.is_cuda else input.double(), minlength, 0, minlength).long()
+
+
 MENDED: dict[Any, Callable[..., torch.Tensor]] = {
     F.cross_entropy: _with_byte_labels(F.cross_entropy),
     F.nll_loss: _with_byte_labels(F.nll_loss),

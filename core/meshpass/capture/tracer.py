@@ -35,7 +35,7 @@ from meshpass.capture.guards.operands import call_with_numbers
 from meshpass.capture.islands.examples import Examples
 from meshpass.capture.islands.maker import IslandMaker, widened
 from meshpass.capture.mask_counts import MaskCounts
-from meshpass.capture.mended import MENDED, ctc_loss, masked_scatter
+from meshpass.capture.mended import MENDED, bincount, ctc_loss, masked_scatter
 from meshpass.capture.placeholders import Placeholder, has_memory
 from meshpass.capture.recording import Recording, Site
 from meshpass.errors import CaptureError, MeshpassError
@@ -185,6 +185,8 @@ class Tracer(TorchFunctionMode):
         if name in ("masked_scatter", "masked_scatter_") and len(args) == 3:
             scattered = masked_scatter(self.branches.ask, *args)
             return args[0].copy_(scattered) if in_place else scattered
+        if name == "bincount":
+            func = partial(bincount, self.branches.ask)
         func = partial(ctc_loss, self.recording) if func is F.ctc_loss else MENDED.get(func, func)
         if any(type(leaf) is Number for leaf in _leaves((args, kwargs))):
             return call_with_numbers(func, args, kwargs, self._observer.assumptions.inputs)

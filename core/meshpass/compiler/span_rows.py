@@ -82,6 +82,8 @@ class _Flow:
             self._repeat(op)
         elif op.kind == "aten.masked_scatter" or (op.kind == "aten.index_put" and _mask_of(op)):
             self._put_back(op)
+        elif op.record.is_pointwise and len(found_in([value.shape for value in op.operands if value in self.bags])) > 1:
+            self._pair(op)
         else:
             self._by_rule(op)
 
@@ -97,13 +99,18 @@ class _Flow:
             raise _MixesError
         self._shared.update(values)
 
-    def _mask_key(self, mask: Value) -> tuple[int, int]:
+    def _mask_key(self, mask: Value) -> tuple[tuple[int, int], int]:
+        """Equal for masks that pick the same rows; and among how many elements of this one at most one is set."""
         outer = self._outside.get(mask, mask)
         while outer.producer is not None and outer.producer.kind in ("aten.expand", "aten.reshape"):
             if outer.producer.kind == "aten.expand" and _widens_early(outer.producer):
                 break
             outer = outer.producer.operands[0]
-        return self._spellings.of(outer), outer.numel
+        if (op := outer.producer) and op.kind == "aten.any" and _choices_in(marks := op["self"]) > 1:
+            if op.args.get("dim") in (-1, len(marks.shape) - 1):
+                return (self._spellings.of(marks), outer.numel), 1
+        among = _choices_in(outer)
+        return (self._spellings.of(outer), outer.numel // among), among
 
     def _bag(self, value: Value, key: tuple[Any, ...]) -> None:
         dims = [dim for dim, size in enumerate(value.shape) if found_in(size)]
@@ -138,7 +145,8 @@ class _Flow:
             self.bags.update({op.result: self.bags[source]} if source in self.bags else {})
             return None
         shard = self._mask_rows(mask, source, offset)
-        self._bag(op.result, (*self._mask_key(mask), mask.numel))
+        key, among = self._mask_key(mask)
+        self._bag(op.result, (*key, mask.numel // among))
         if op.kind == "aten.nonzero":
             if mask in self.bags:
                 raise _MixesError
@@ -167,7 +175,8 @@ class _Flow:
             *key, picked = self.bags[source]
             each = math.prod(size for size in source.shape if not found_in(size))
             covered = target.numel if "mask" in op.args else mask.numel * each
-            if tuple(key) != self._mask_key(mask) or self.rows[source].dim or picked * each != covered:
+            wanted, among = self._mask_key(mask)
+            if tuple(key) != wanted or self.rows[source].dim or picked * each * among != covered:
                 raise _MixesError
         else:
             self._need_shared(source)
@@ -217,6 +226,18 @@ class _Flow:
         else:
             self.rows[op.result] = self.rows[table]
 
+    def _pair(self, op: Op) -> None:
+        """Bags of the same rows may have different symbols for their number, which a rule would refuse."""
+        bags = [value for value in op.operands if value in self.bags]
+        alike = {(self.bags[bag], len(bag.shape) - self.rows[bag].dim) for bag in bags}
+        (key, from_end), *others = alike
+        rest = [value for value in op.operands if value not in self.bags]
+        if others or any(len(value.shape) >= from_end and value.shape[-from_end] != 1 for value in rest):
+            raise _MixesError
+        self._need_shared(*rest)
+        for value in op.results:
+            self._bag(value, key)
+
     def _by_rule(self, op: Op) -> None:
         bags = {self.bags.get(value) for value in op.operands if value in self.rows}
         if not bags:
@@ -248,6 +269,18 @@ class _Flow:
 def _mask_of(op: Op) -> Value | None:
     indices = op["indices"]
     return indices[0] if len(indices) == 1 and indices[0].dtype is torch.bool else None
+
+
+def _choices_in(mask: Value) -> int:
+    """`k` for `x.topk(k).indices == n`, which marks at most one choice of each row. Otherwise 1."""
+    op = mask.producer
+    if op is None or op.kind != "aten.eq" or not mask.shape or any(value.numel != 1 for value in op.operands[1:]):
+        return 1
+    chosen, k = op.operands[0], mask.shape[-1]
+    while (op := chosen.producer) and op.kind in ("aten.reshape", "aten.detach") and chosen.shape[-1:] == (k,):
+        chosen = op.operands[0]
+    is_chosen = op is not None and op.kind == "aten.topk" and chosen is op.results[1] and chosen.shape[-1:] == (k,)
+    return k if op and is_chosen and op["dim"] in (-1, len(chosen.shape) - 1) else 1
 
 
 def _widens_early(expand: Op) -> bool:

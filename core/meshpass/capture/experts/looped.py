@@ -132,8 +132,8 @@ class _Loop:
 
     def _marks(self, builder: Builder, turn: Turn) -> Value:
         mask = builder.cast(turn.mask, torch.bool)
-        for dim in reversed(range(len(mask.shape))) if turn.dim is not None else ():
-            mask = mask if dim == turn.dim else builder.call(aten.any.dim, mask, dim)
+        for dim in reversed(range(len(mask.shape))) if turn.dims is not None else ():
+            mask = mask if dim in (turn.dims or ()) else builder.call(aten.any.dim, mask, dim)
         return builder.reshape(mask, (self._tokens,))
 
     def _table(self, builder: Builder, slot: Sequence[Value]) -> Value:
@@ -164,7 +164,7 @@ class _Loop:
 
     def _pick_results(self, turn: Turn, made: Sequence[Value], is_own: Value) -> None:
         count, k = turn.rows.shape[0], is_own.shape[1]
-        leading = turn.mask.shape if turn.dim is None else (self._tokens,)
+        leading = turn.mask.shape if turn.dims is None else tuple(turn.mask.shape[dim] for dim in turn.dims)
         for old, new in list(zip(turn.values, made, strict=True))[1:]:
             if all(user in turn.ops for user in old.users) or old.producer is None:
                 continue
@@ -177,7 +177,7 @@ class _Loop:
                     aten.index.Tensor,
                     (count, k, *tail),
                     early.reshape(one, (*leading, k, *tail)),
-                    [turn.index],
+                    list(turn.indices),
                 )
                 for one, tail in ((new, rest), (is_own, ones))
             )

@@ -18,18 +18,18 @@ from meshpass.ops import Rule, RuleTable
 
 @dataclass(frozen=True)
 class Turn:
-    """`rows` is `tokens[index]`, with one row for each token that `mask` marks.
+    """`rows` is `tokens[*indices]`, with one row for each token that `mask` marks.
 
     Attributes:
-        dim: the dim of `mask` that has the tokens, if `index` numbers them. None if `index` is the mask.
+        dims: the dims of `mask` that have the tokens, if `indices` number them. None if the one index is the mask.
         picking: the ops from `tokens` to `rows`.
         ops: those from `rows` up to the last that uses a weight.
     """
 
     tokens: Value
-    index: Value
+    indices: tuple[Value, ...]
     mask: Value
-    dim: int | None
+    dims: tuple[int, ...] | None
     picking: tuple[Op, ...]
     ops: tuple[Op, ...]
 
@@ -66,14 +66,16 @@ def turn_at(
 ) -> Turn | None:
     """The turn that starts with this op, if one does."""
     tokens = pick.operands[0]
-    *whole, index = pick.args.get("indices") or [*[None] * (pick["dim"] % len(tokens.shape)), pick["index"]]
-    if any(whole) or index is None or found_in(tokens.shape) or not tokens.is_differentiable:
+    given = pick.args.get("indices") or [*[None] * (pick["dim"] % len(tokens.shape)), pick["index"]]
+    indices = pick.operands[1:]
+    whole = len(given) - len(indices)
+    if any(given[:whole]) or found_in(tokens.shape) or not tokens.is_differentiable:
         return None
-    found = (index, None) if index.dtype is torch.bool else positions_of(index)
-    if found is None or found_in(found[0].shape) or math.prod(tokens.shape[: len(whole)]) != 1:
+    found = _mask_behind(indices)
+    if found is None or found_in(found[0].shape) or math.prod(tokens.shape[:whole]) != 1:
         return None
-    mask, dim = found
-    if tokens.shape[len(whole) : -1] != (mask.shape if dim is None else (mask.shape[dim],)):
+    mask, dims = found
+    if tokens.shape[whole:-1] != (mask.shape if dims is None else tuple(mask.shape[dim] for dim in dims)):
         return None
     picking = [pick]
     while len((rows := picking[-1].result).shape) != 2:
@@ -81,7 +83,18 @@ def turn_at(
             return None
         picking.append(user)
     ops = _applied_to(rows, rules, position, from_batch, weights) if rows.shape[1] == tokens.shape[-1] else ()
-    return Turn(tokens, index, mask, dim, tuple(picking), ops) if any(op.record.flops for op in ops) else None
+    return Turn(tokens, indices, mask, dims, tuple(picking), ops) if any(op.record.flops for op in ops) else None
+
+
+def _mask_behind(indices: tuple[Value, ...]) -> tuple[Value, tuple[int, ...] | None] | None:
+    """Several indices must be columns of one `nonzero`, in order, as in `x[sample, position]`."""
+    if len(indices) == 1 and indices[0].dtype is torch.bool:
+        return indices[0], None
+    columns = [found for index in indices if (found := positions_of(index))]
+    dims = tuple(dim for _, dim in columns)
+    if len(columns) < len(indices) or len({mask for mask, _ in columns}) != 1 or list(dims) != sorted(set(dims)):
+        return None
+    return columns[0][0], dims
 
 
 def positions_of(index: Value) -> tuple[Value, int] | None:
