@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshpass.plugin import BATCH_AXIS, Choice, Outline, Sketch
-from meshpass_expert.layers import AXIS, PRODUCT, find_layers
+from meshpass_expert.layers import AXIS, find_layers
 
 
 def choices(outline: Outline) -> Iterator[Choice]:
@@ -22,7 +22,7 @@ def choices(outline: Outline) -> Iterator[Choice]:
         sum(value.nbytes for value in own) / max(sum(value.nbytes for value in weights), 1),
         sum(value.nbytes for value in own),
         sum(value.numel * outline.optimizer_bytes.get(value, 0) for value in own),
-        tuple(next(op for op in layer.ops if op.kind == PRODUCT)["rows"].nbytes for layer in layers),
+        tuple(layer.product["rows"].nbytes for layer in layers),
     )
     ranks, most = len(program.mesh.ranks), min(layer.experts for layer in layers)
     for width in range(2, ranks + 1):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 
 from meshpass.plugin import Builder, DistAttr, Op, PerRank, Placement, Program, Replicate, Shape, Shard, Value, typical
-from meshpass_expert.layers import AXIS, PRODUCT, Layer, leading_dims
+from meshpass_expert.layers import AXIS, Layer, leading_dims
 from meshpass_expert.ops import ARRIVALS, REORDER, SORT
 
 
@@ -24,8 +24,9 @@ class Dispatch:
 
     def __init__(self, program: Program, layer: Layer, layouts: Mapping[Value, DistAttr]) -> None:
         self._program, self._layer = program, layer
-        product = next(op for op in layer.ops if op.kind == PRODUCT)
-        laid, rows = layouts[product.result], layer.choices.shape[0]
+        laid, rows = layouts[layer.product.result], layer.choices.shape[0]
+        for op in layer.ops:  # Rows that are away from home cannot change meshes.
+            op.mesh = laid.mesh
         self._ranks, self._edges = laid.mesh.size(AXIS), _row_placements(laid)
         self.axes = (*self._edges, *laid.per_rank_axes)
         usual = -(-typical(rows) // math.prod(map(laid.mesh.size, self._edges)))
@@ -70,8 +71,7 @@ class Dispatch:
 
     def _lookups_last(self) -> list[Op]:
         """A bias may be looked up before the first product. It can wait, and then needs no exchange of its own."""
-        ops = list(self._layer.ops)
-        product = next(op for op in ops if op.kind == PRODUCT)
+        ops, product = list(self._layer.ops), self._layer.product
         early = ops[: ops.index(product)]
         users = {user for op in early for value in op.results for user in value.users}
         if product in users or not users <= self._layer.ops.keys():

@@ -26,6 +26,11 @@ class Layer:
     ops: dict[Op, list[bool]]
     tables: dict[Op, Value]
 
+    @property
+    def product(self) -> Op:
+        """The first of its products."""
+        return next(op for op in self.ops if op.kind == PRODUCT)
+
 
 def find_layers(program: Program, rules: RuleTable) -> list[Layer]:
     """One for each router's choices on each pipeline stage."""

@@ -38,6 +38,11 @@ class SpreadExperts(PrePass):
             return
         context.decisions[_HAS_FOUND] = True
         layouts = expected_layouts(program, context.rules)
+        for layer in [layer for layer in layers if layouts[layer.product.result].mesh.size(AXIS) != ranks]:
+            context.note(f"expert: not spread, since an annotation takes them off {AXIS}: {layer.product.site}")
+            layers.remove(layer)
+        if not layers:
+            return
         weights = Weights(program, context.rules, layouts)
         tables = [table for layer in layers for table in layer.tables.values()]
         dispatches = []

@@ -24,7 +24,7 @@ class Weights:
     def split(self, value: Value, shard: Shard) -> None:
         """Have what `value` is computed from lie so that it comes out as `shard`."""
         op = value.producer
-        if value in self._seen or value not in self._layouts:
+        if value in self._seen or value not in self._layouts or self._layouts[value].mesh.size(AXIS) != self._ranks:
             return
         self._seen.add(value)
         if op is None:
