@@ -2,11 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+# They bring their frameworks with them, so only the tests install them.
+TRAINERS := plugins/lightning plugins/transformers
 DIST ?= dist
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-zoo bench bench-real bench-deepspeed multi-host installs gpu-check gpu-wheels dist
+.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-zoo bench bench-real bench-context bench-deepspeed multi-host installs gpu-check gpu-wheels dist
 
 demo: $(VENV)/.installed
 	$(BIN)/meshpass demo
@@ -56,11 +58,13 @@ census-architectures census-operators: census-%: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m census $* $(ARGS)
 
 census-zoo: $(VENV)/.dev
-	$(INSTALL) diffusers
 	PYTHONPATH=tests $(BIN)/python -m census zoo $(ARGS)
 
 bench-real: $(VENV)/.dev
 	$(BIN)/python benchmarks/real_jobs.py $(ARGS)
+
+bench-context: $(VENV)/.dev
+	$(BIN)/python benchmarks/long_sequence.py $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -95,9 +99,9 @@ dist: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) $(addsuffix /pyproject.toml,$(PLUGINS))
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable . $(addprefix --editable ./,$(PLUGINS))
+	$(INSTALL) --editable . $(addprefix --editable ./,$(filter-out $(TRAINERS),$(PLUGINS)))
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]' $(addprefix --editable ./,$(TRAINERS))
 	touch $@

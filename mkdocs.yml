@@ -17,6 +17,7 @@ plugins:
 nav:
   - index.md
   - Using:
+      - your-own-loop.md
       - training.md
       - strategies.md
       - moving-over.md
@@ -36,11 +37,15 @@ nav:
       - plugins/mpu.md
       - plugins/expert.md
       - plugins/inductor.md
+      - plugins/context.md
       - plugins/planner.md
       - plugins/reshard.md
       - plugins/overlap.md
       - plugins/cpu.md
       - plugins/cuda.md
+      - plugins/ema.md
+      - plugins/transformers.md
+      - plugins/lightning.md
   - Extending:
       - writing-a-plugin.md
       - plugins.md

@@ -13,6 +13,7 @@ from meshpass.capture.regions import (
     uneven_all_to_all,
 )
 from meshpass.compiler.complete import expected_layouts
+from meshpass.compiler.derive_rules import probe_rows
 from meshpass.compiler.grouped_heads import before_repetition
 from meshpass.compiler.inline import inline
 from meshpass.cost import Cluster, Estimate, op_seconds
@@ -49,6 +50,7 @@ from meshpass.hooks import (
     ReshardFunction,
     Section,
     Strategy,
+    WeightFollower,
     hookimpl,
     hookspec,
 )
@@ -154,6 +156,7 @@ __all__ = [
     "SymbolicSize",
     "TrainingJob",
     "Value",
+    "WeightFollower",
     "Workbench",
     "all_gather",
     "all_reduce",
@@ -177,6 +180,7 @@ __all__ = [
     "op_seconds",
     "overlap",
     "per_rank",
+    "probe_rows",
     "reduce_scatter",
     "reshard",
     "shard_tensor",
