@@ -16,7 +16,7 @@ from meshpass.errors import CompileError
 from meshpass.ir import Op, Value
 from meshpass.ir.signature import name_arguments, written_arguments
 from meshpass.layout import DistAttr, Partial, Shape, local_shape, typical
-from meshpass.layout.symbolic import sizes_in
+from meshpass.layout.symbolic import is_ragged_size, sizes_in
 from meshpass.ops import Meta, Slot, Step, Trace, UntraceableError, dense_in_order, trace
 from meshpass.ops.own_backward import call_op
 
@@ -42,6 +42,7 @@ class KernelLowering:
     def __init__(self, calls: list[Call], rank: int, device: torch.device, eager: set[OpOverload | None]) -> None:
         self.calls, self.rank, self.device, self._eager = calls, rank, device, eager
         self._forwards: dict[Op, _Traced | Var | None] = {}
+        self._ragged_operands: dict[Op, list[Var]] = {}
 
     def emit(
         self, op: Op | None, function: OpOverload | Intrinsic, args: Sequence[Any], outputs: Any, effect: bool = False
@@ -55,12 +56,20 @@ class KernelLowering:
         return Var(Meta.dense(value.local_shape(self.rank), value.tensor_dtype), memory or Memory())
 
     def _filled(self, op: Op, shape: Shape, dtype: torch.dtype, fill: float = 0) -> Var:
-        made: Var = self.emit(op, Intrinsic.FULL, [shape, fill, dtype], Var(Meta.dense(shape, dtype)))
+        made = Var(Meta.dense(shape, dtype))
+        source = op["residuals"].producer if op.kind == "backward" else op
+        for like in self._ragged_operands.get(source, ()):  # A ragged size can only be read from a tensor.
+            call = Call(torch.ops.aten.new_full.default, [like, list(shape), fill], {"dtype": dtype}, made, op)
+            if call.measures and None not in call.measures.values():
+                self.calls.append(call)
+                return made
+        self.emit(op, Intrinsic.FULL, [shape, fill, dtype], made)
         return made
 
     def forward(self, op: Op, operands: list[Var]) -> list[Var]:
         """The variables of the results of a torch op or an autograd function."""
         shapes = [value.local_shape(self.rank) for value in op.results]
+        self._ragged_operands[op] = [var for var in operands if any(map(is_ragged_size, var.tensor.shape))]
         local = zip((*op.operands, *op.results), (*(var.tensor.shape for var in operands), *shapes), strict=True)
         if any(value.numel and 0 in shape for value, shape in local):
             # Kernels mishandle empty shards. Only a term that passes through can still matter.

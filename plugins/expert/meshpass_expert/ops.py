@@ -68,5 +68,6 @@ def _reorder_back(args: Mapping[str, Any], _results: Any, gradients: list[torch.
 RECORDS = {
     "expert.sort": OpRecord(lambda op: Rule.of(op, ["_"], ["_", "_", "___"])),
     "expert.reorder": OpRecord(_reorder_rule, precision="follow", backward=_reorder_back),
-    "expert.arrivals": OpRecord(lambda op: Rule.of(op, ["___", "_..."], ["_"])),
+    # The rows give only their number, so ranks that split their features each have the whole answer, and not a term.
+    "expert.arrivals": OpRecord(lambda op: Rule.of(op, ["___", "_..."], ["_"], reduction="max")),
 }

@@ -57,6 +57,30 @@ def test_an_auxiliary_loss_shared_experts_and_a_balancing_bias_on_real_ranks(for
     assert_equals_reference(make, [*DATA, *DATA], strategy(), ranks=2, real=form is batched)
 
 
+@pytest.mark.parametrize(
+    ("annotation", "width"),
+    [({"first.weight": {"mp": "Shard(0)"}}, 2), ({"layers.0.up": {"mp": "Shard(1, inner=4)"}}, 3)],
+    ids=["the tokens' features", "hidden features, of which one rank has none"],
+)
+def test_another_axis_may_split(annotation, width):
+    settings = strategy(mesh={"mp": width}, annotate=annotation)
+    assert_equals_reference(job(batched), DATA[:1], settings, ranks=2 * width)
+
+
+@pytest.mark.sweep
+def test_a_layer_on_a_mesh_without_the_axis_stays_whole():
+    def elsewhere(self, x, chosen, weights):
+        x = auto.reshard(x, auto.ProcessMesh([1, 0], ["w"]), [None, None])
+        return batched(self, x, auto.reshard(chosen, auto.ProcessMesh([1, 0], ["w"]), [None, None]), weights)
+
+    def make():
+        parts = job(batched)()
+        parts[0].layers[0].form = elsewhere
+        return parts
+
+    assert "not spread" in str(assert_equals_reference(make, DATA[:1], strategy(), ranks=2))
+
+
 def test_shares_of_their_own_length():
     shares = [batches((2, 3 + step), (1 + step, 2)) for step in range(3)]
 
