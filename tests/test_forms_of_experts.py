@@ -67,3 +67,16 @@ def test_counts_of_a_given_length_stay_on_their_rank_until_a_number_exceeds_it(h
     data = [(x[:, 0], torch.tensor([0, 2, 2, last])) for (x, _), last in zip(DATA, (1, highest), strict=True)]
     plan = assert_equals_reference(make, data, ranks=2)
     assert highest > 2 or not plan.gathering
+
+
+def test_each_layer_checks_its_own_loop():
+    def with_next_too(self, x, chosen, weights):
+        also = torch.where(self.favour[0] > 0, (chosen + 1) % 3, chosen)
+        return by_masks(self, x, torch.cat([chosen, also], 1), weights.repeat(1, 2))
+
+    def make():
+        model, _, optimizer = job(with_next_too, layers=2, experts=3, k=1)()
+        model.layers[0].favour[0] = 0.01
+        return model, None, optimizer
+
+    assert_equals_reference(make, DATA[:1], ranks=1)

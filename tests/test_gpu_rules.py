@@ -283,7 +283,9 @@ def test_a_wrong_result_fails_its_case_and_the_rest_go_on(monkeypatch, capfd):
 
 
 def test_the_check_names_all_that_a_machine_lacks(monkeypatch, tmp_path):
-    versions = dict.fromkeys(("numpy", "sympy", "PyYAML", "cloudpickle", "safetensors", "typer", "rich", "packaging"), "99")
+    versions = dict.fromkeys(
+        ("numpy", "sympy", "PyYAML", "cloudpickle", "safetensors", "typer", "rich", "packaging"), "99"
+    )
     versions |= {"torch": "2.11.0+cu130", "pluggy": "1.4"}
 
     def version(name):

@@ -102,7 +102,9 @@ def test_a_checkpoint_is_exported_with_the_hubs_keys_and_dtype_in_several_files(
     auto.Engine(model, weights=tmp_path / "hub").save(tmp_path / "run")
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "model.safetensors").write_text("from an earlier export")
-    build_app()(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--max-shard-size", "10KB"], standalone_mode=False)
+    build_app()(
+        ["export", str(tmp_path / "run"), str(tmp_path / "out"), "--max-shard-size", "10KB"], standalone_mode=False
+    )
     files = list((tmp_path / "out").glob("*.safetensors"))
     exported = {key: tensor for file in files for key, tensor in load_file(file).items()}
     assert (

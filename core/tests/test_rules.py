@@ -130,7 +130,10 @@ TESTED_ELSEWHERE = "native_dropout bernoulli uniform normal_functional exponenti
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, id=case[0].split()[0], marks=[pytest.mark.sweep] * (i % 3 > 0)) for i, case in enumerate(CASES)],
+    [
+        pytest.param(case, id=case[0].split()[0], marks=[pytest.mark.sweep] * (i % 3 > 0))
+        for i, case in enumerate(CASES)
+    ],
 )
 def test_every_split_equals_pytorch(case):
     kinds, function, *tensors = case

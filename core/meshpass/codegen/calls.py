@@ -15,6 +15,8 @@ from meshpass.layout.symbolic import formula_of, is_ragged_size, names_in, sizes
 from meshpass.ops import Meta
 
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+SIZED_BY = "sized by"
+"""A keyword that is not passed on. It has the tensors from which a call that takes none reads its ragged sizes."""
 
 
 class Intrinsic(StrEnum):

@@ -12,7 +12,7 @@ import torch
 
 from meshpass._torch import OpOverload, direct_call, python_binding
 from meshpass.codegen.accumulate_in_place import add_in_place
-from meshpass.codegen.calls import RESHAPES, Call, Intrinsic, JobOrder, Text, Var
+from meshpass.codegen.calls import RESHAPES, SIZED_BY, Call, Intrinsic, JobOrder, Text, Var
 from meshpass.codegen.extract_graphs import outline
 from meshpass.codegen.graphs import Graph, Graphs
 from meshpass.codegen.kernel_passes import run_kernel_passes
@@ -178,7 +178,7 @@ class _Writer:
 
     def _statement(self, call: Call) -> str:
         args = [self._argument(arg, call) for arg in call.args]
-        args += [f"{name}={self._argument(arg, call)}" for name, arg in call.kwargs.items()]
+        args += [f"{name}={self._argument(arg, call)}" for name, arg in call.kwargs.items() if name != SIZED_BY]
         function = self._kernel(call.kernel, call) if call.kernel else str(call.function)
         text = f"{args.pop(0) if function.startswith('.') else ''}{function}({', '.join(args)})"
         if not any(self._readers[var] for var in call.made):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from meshpass._torch import OpOverload
-from meshpass.codegen.calls import Call, Intrinsic, JobOrder, Memory, Text, Var
+from meshpass.codegen.calls import SIZED_BY, Call, Intrinsic, JobOrder, Memory, Text, Var
 from meshpass.codegen.in_place import gathered_into_states
 from meshpass.codegen.lower_kernels import KernelLowering, NeedsAutogradError
 from meshpass.errors import CompileError
@@ -259,6 +259,8 @@ class _Lowering:
     def _prepared(self, op: Op, function: Intrinsic, args: list[Any], hint: str) -> Var:
         """A helper of `op`, which the set-up makes unless it depends on the batch's sizes."""
         made: Var = self.emit(op if sizes_in(args) else None, function, args, Var(hint=hint))
+        if (call := self.kernels.calls[-1]).measures:
+            call.kwargs[SIZED_BY] = self._operands(op)
         return made
 
     def _reduce_scatter(self, op: Op) -> list[Var]:

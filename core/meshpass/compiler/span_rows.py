@@ -106,9 +106,10 @@ class _Flow:
             if outer.producer.kind == "aten.expand" and _widens_early(outer.producer):
                 break
             outer = outer.producer.operands[0]
-        if (op := outer.producer) and op.kind == "aten.any" and _choices_in(marks := op["self"]) > 1:
-            if op.args.get("dim") in (-1, len(marks.shape) - 1):
-                return (self._spellings.of(marks), outer.numel), 1
+        op = outer.producer
+        is_any = op is not None and op.kind == "aten.any" and op.args.get("dim") in (-1, len(op["self"].shape) - 1)
+        if op and is_any and _choices_in(op["self"]) > 1:
+            return (self._spellings.of(op["self"]), outer.numel), 1
         among = _choices_in(outer)
         return (self._spellings.of(outer), outer.numel // among), among
 

@@ -55,7 +55,9 @@ def test_the_average_is_sharded_resumed_and_exported(strategy, tmp_path):
     loss = F.mse_loss(average(BATCHES[0][0]), BATCHES[0][1]).item()
     torch.testing.assert_close(ranks[1][:2], (model.state_dict(), average.state_dict()))
     assert ranks[1][2] == pytest.approx(loss, rel=1e-5) and ranks[0][3] + ranks[1][3] == 50 and ranks[0][3] < 30
-    build_app()(["export", str(tmp_path / "run"), str(tmp_path / "ema.safetensors"), "--weights", "ema"], standalone_mode=False)
+    build_app()(
+        ["export", str(tmp_path / "run"), str(tmp_path / "ema.safetensors"), "--weights", "ema"], standalone_mode=False
+    )
     torch.testing.assert_close(load_file(tmp_path / "ema.safetensors"), dict(average.state_dict()))
 
 

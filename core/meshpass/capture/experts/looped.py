@@ -46,17 +46,19 @@ def route_loops(program: Program, recording: Recording) -> None:
         origin = turns[0].picking[0].origin
         branch = Branch((origin.file, origin.line, 0), True, "")
         if recording.paths.answers.get(branch.key, True) and loop.fits() and loop.hoist():
-            loop.rewrite(_check_of(branch, recording))
+            loop.rewrite(_check_of(branch, program, recording))
             if loop.numbers is not None:
                 allow_idle_turns(program, turns)
 
 
-def _check_of(branch: Branch, recording: Recording) -> str:
+def _check_of(branch: Branch, program: Program, recording: Recording) -> str:
     """If a token turns out to have more experts than the router's `k`, the loop is captured again as it stands."""
     if branch not in recording.branches:
         recording.branches.append(branch)
-        recording.add_check(branch)
-    return next(name for name, subject in recording.checks.items() if subject == branch)
+    # Layers share the branch, but each needs an output of its own. An export that is imported again keeps its names.
+    taken = {op["name"] for op in program.find("output")}
+    free = (name for name, subject in recording.checks.items() if subject == branch and name not in taken)
+    return next(free, None) or recording.add_check(branch)
 
 
 class _Loop:
