@@ -46,17 +46,19 @@ def route_loops(program: Program, recording: Recording) -> None:
         origin = turns[0].picking[0].origin
         branch = Branch((origin.file, origin.line, 0), True, "")
         if recording.paths.answers.get(branch.key, True) and loop.fits() and loop.hoist():
-            loop.rewrite(_check_of(branch, recording))
+            loop.rewrite(_check_of(branch, program, recording))
             if loop.numbers is not None:
                 allow_idle_turns(program, turns)
 
 
-def _check_of(branch: Branch, recording: Recording) -> str:
+def _check_of(branch: Branch, program: Program, recording: Recording) -> str:
     """If a token turns out to have more experts than the router's `k`, the loop is captured again as it stands."""
     if branch not in recording.branches:
         recording.branches.append(branch)
-        recording.add_check(branch)
-    return next(name for name, subject in recording.checks.items() if subject == branch)
+    # Layers share the branch, but each needs an output of its own. An export that is imported again keeps its names.
+    taken = {op["name"] for op in program.find("output")}
+    free = (name for name, subject in recording.checks.items() if subject == branch and name not in taken)
+    return next(free, None) or recording.add_check(branch)
 
 
 class _Loop:
@@ -132,8 +134,8 @@ class _Loop:
 
     def _marks(self, builder: Builder, turn: Turn) -> Value:
         mask = builder.cast(turn.mask, torch.bool)
-        for dim in reversed(range(len(mask.shape))) if turn.dim is not None else ():
-            mask = mask if dim == turn.dim else builder.call(aten.any.dim, mask, dim)
+        for dim in reversed(range(len(mask.shape))) if turn.dims is not None else ():
+            mask = mask if dim in (turn.dims or ()) else builder.call(aten.any.dim, mask, dim)
         return builder.reshape(mask, (self._tokens,))
 
     def _table(self, builder: Builder, slot: Sequence[Value]) -> Value:
@@ -164,7 +166,7 @@ class _Loop:
 
     def _pick_results(self, turn: Turn, made: Sequence[Value], is_own: Value) -> None:
         count, k = turn.rows.shape[0], is_own.shape[1]
-        leading = turn.mask.shape if turn.dim is None else (self._tokens,)
+        leading = turn.mask.shape if turn.dims is None else tuple(turn.mask.shape[dim] for dim in turn.dims)
         for old, new in list(zip(turn.values, made, strict=True))[1:]:
             if all(user in turn.ops for user in old.users) or old.producer is None:
                 continue
@@ -177,7 +179,7 @@ class _Loop:
                     aten.index.Tensor,
                     (count, k, *tail),
                     early.reshape(one, (*leading, k, *tail)),
-                    [turn.index],
+                    list(turn.indices),
                 )
                 for one, tail in ((new, rest), (is_own, ones))
             )
