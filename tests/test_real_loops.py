@@ -185,3 +185,48 @@ def test_the_examples_run_small(tmp_path, capfd):
         "lightning/**/*.ckpt",
     ):
         assert list(tmp_path.glob(written))
+
+
+@sweep
+def test_a_policy_that_generates_between_steps_is_captured_once():
+    def script():
+        model = llama()
+        engine = auto.Engine(model, None, adam(model), strategy={"sharding": {"stage": 3}})
+        for _ in range(3):
+            with engine.gathered():
+                ids = model.eval().generate(torch.ones(2, 3, dtype=torch.long), max_new_tokens=3, min_new_tokens=3)
+            model.train()
+            engine.step({"input_ids": ids, "labels": ids})
+        return engine.parts.stepper.capturer.exports
+
+    assert max(simulate(script, 2)) == 1
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        {"mesh": {"dp": 2, "mp": 2}, "mpu": {}, "sharding": {"stage": 1}},
+        pytest.param({"mesh": {"dp": 2, "pp": 2}, "pipeline": {}, "sharding": {"stage": 3}}, marks=sweep),
+        pytest.param({"sharding": {"stage": 3, "degree": 2}}, marks=sweep),
+    ],
+)
+def test_matrices_have_owners_on_any_mesh(strategy):
+    x, y = torch.randn(8, 8), torch.randint(4, (8,))
+
+    def job():
+        torch.manual_seed(1)
+        model = mlp(nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+        return model, torch.optim.Adafactor(model.parameters(), 0.02)
+
+    def script():
+        model, optimizer = job()
+        engine = auto.Engine(model, nn.functional.cross_entropy, optimizer, strategy=strategy)
+        engine.fit([(x, y)], max_steps=2, log_freq=None)
+        return engine.state_dict()
+
+    model, optimizer = job()
+    for _ in range(2):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    torch.testing.assert_close(simulate(script, 4)[3], weights(model))

@@ -346,6 +346,34 @@ def test_a_number_that_changes_between_two_forwards():
     assert_same_loop(lambda wrap, rank: loop(wrap, rank, Gated(), step))
 
 
+class Filtering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp(nn.BatchNorm1d(16))
+
+    def forward(self, x):
+        return self.body(x)[x[:, 0] > 0]
+
+
+def test_an_output_whose_size_depends_on_data_runs_eagerly():
+    with pytest.warns(auto.MeshpassWarning, match="runs eagerly, as under DDP"):
+        assert_same_loop(
+            lambda wrap, rank: loop(wrap, rank, Filtering(), lambda model, x, _: model(x).square().sum().backward())
+        )
+
+
+def test_a_state_that_passes_from_call_to_call():
+    def script(wrap, rank):
+        def step(model, x, _):
+            _, state = model(x[None])
+            model(x[None].flip(2), state)[0].square().mean().backward()
+
+        torch.manual_seed(0)
+        return loop(wrap, rank, nn.LSTM(8, 4), step, steps=2)
+
+    assert_same_loop(script, STAGE_3)
+
+
 def test_each_call_and_rank_draws_its_own_dropout():
     def masks():
         model, _ = auto.parallelize(nn.Sequential(nn.Linear(8, 64), nn.Dropout()), None)

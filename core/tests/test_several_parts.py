@@ -60,6 +60,7 @@ def test_a_faulty_objective_is_named(objective, message):
 
 
 def matrix_job(kind):
+    torch.manual_seed(1)
     model = mlp(nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
     matrices, rest = ([p for p in model.parameters() if (p.ndim == 2) == wanted] for wanted in (True, False))
     optimizers = [kind(matrices, lr=0.02), torch.optim.AdamW(rest, 0.01, eps=1e-3)]

@@ -138,5 +138,5 @@ _CALLS = (
     *("Engine", "state_dict", "gathered", "the end of gathered", "save", "load", "fit", "profile", "resolve"),
     *("the optimizer's hooks", "the end of the data", "backward", "optimizer.step", "a late output"),
     *("a use of sharded gradients", "backward through a use of a parameter outside the model"),
-    *("an Engine that shares modules", "reading each rank's data", "using"),
+    *("an Engine that shares modules", "reading each rank's data", "using", "an eager call"),
 )

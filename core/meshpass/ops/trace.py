@@ -132,6 +132,8 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if "as_strided" in func.__name__ or func.__name__.startswith(("set_", "resize_")):
             raise UntraceableError(f"{func} addresses raw memory")
+        if func is torch.ops.aten.mkldnn_rnn_layer.default:
+            raise UntraceableError(f"{func} gives its backward a workspace only while autograd is on")
         slot_args, slot_kwargs = self.slot(args), {name: self.slot(arg) for name, arg in kwargs.items()}
         returned = func(*args, **kwargs)
         several = isinstance(returned, list | tuple)

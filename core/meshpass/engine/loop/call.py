@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from meshpass._torch import version, without_subclasses
+from meshpass._torch import tree_map_only, version, without_subclasses
 from meshpass.capture import Batch, Task
 from meshpass.capture.called_module import OUTPUT, batch_of_call
 from meshpass.compiler.lending import input_gradient
@@ -19,8 +19,8 @@ from meshpass.compiler.loss_terms import LOSS_COUNT
 from meshpass.distributed.consistency import all_or_none, check_same_call, digest, meet, require_same
 from meshpass.engine.loop.halves import Halves, Reduced
 from meshpass.engine.loop.outputs import deferred, watch
-from meshpass.engine.loop.stepper import WATCHED_CALLS, CallStepper
-from meshpass.errors import MeshpassError, RankError
+from meshpass.engine.loop.stepper import WATCHED_CALLS, CallStepper, Habits
+from meshpass.errors import CaptureError, MeshpassError, RankError
 from meshpass.layout.symbolic import at
 
 Cotangents = Mapping[str, torch.Tensor | None]
@@ -31,14 +31,48 @@ def call_model(
 ) -> Any:
     """The output of the module at `path` for this rank's samples. Collective."""
     kind = stepper.world.device.type
+    task: Task = "train" if differentiates else "predict"
     autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
     try:
         batch = batch_of_call(path, args, kwargs, autocast)
     except MeshpassError as error:
         with stepper.compiled_code():
-            stepper.fail_together(error, "train" if differentiates else "predict")
-    call = Call(stepper, batch, "train" if differentiates else "predict", autocast == (kind, torch.float16))
-    return call.output()
+            stepper.fail_together(error, task)
+    habits = stepper.habits(batch, task)
+    if habits.is_eager and not stepper.view.is_spread:
+        return _with_first_ranks_buffers(stepper, call_eagerly(stepper, path, args, kwargs))
+    try:
+        call = Call(stepper, batch, task, habits, autocast == (kind, torch.float16))
+    except CaptureError as error:
+        if stepper.view.is_spread or len(stepper.in_force.mesh.ranks) > stepper.data_size:
+            raise
+        reason = str(error).splitlines()[0]
+    else:
+        return call.output()
+    output = all_or_none(stepper.world, lambda: call_eagerly(stepper, path, args, kwargs))
+    habits.is_eager = True
+    stepper.warn(
+        f"The model runs eagerly, as under DDP, and the strategy does not apply to this call.\n  {reason}", reason
+    )
+    return _with_first_ranks_buffers(stepper, output)
+
+
+def _with_first_ranks_buffers(stepper: CallStepper, output: Any) -> Any:
+    check_same_call(stepper.world, "an eager call")
+    for entry in stepper.store.subject.tensors.values():
+        if not entry.is_parameter:
+            # Backward may have saved it, and would refuse a write that it can see.
+            entry.tensor.data.copy_(stepper.store.shards.broadcast(entry.tensor.detach().contiguous().clone(), 0))
+    return output
+
+
+def call_eagerly(stepper: CallStepper, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same from the model itself, which has to have its full weights."""
+    if torch.is_grad_enabled():
+        stepper.gradients.start_forward(stepper.trainable())
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(stepper.world.device), (args, kwargs))
+    with stepper.routes.lifted():
+        return stepper.store.subject.model.get_submodule(path)(*args, **kwargs)
 
 
 class _Compiled(torch.autograd.Function):
@@ -62,7 +96,7 @@ class Call:
         is_stale: a weight that it used has been updated since.
     """
 
-    def __init__(self, stepper: CallStepper, batch: Batch, task: Task, may_underflow: bool) -> None:
+    def __init__(self, stepper: CallStepper, batch: Batch, task: Task, habits: Habits, may_underflow: bool) -> None:
         self._stepper, self._task, self._may_underflow = stepper, task, may_underflow
         self._inputs = [batch.tensors[position] for position in batch.with_gradient]
         self._late: dict[str, torch.Tensor] | None = None
@@ -70,7 +104,7 @@ class Call:
         with stepper.compiled_code():
             # Copies, since the script may refill its tensors before backward.
             self._batch = batch.with_tensors([tensor.detach().clone() for tensor in batch.tensors])
-            self._habits, self._number = stepper.habits(batch, task), stepper.next_call(batch, task)
+            self._habits, self._number = habits, stepper.next_call(habits)
             self.halves = stepper.start(self._batch, task, self._number, self._habits.weights, self._habits)
         self._habits.last = self.halves.split.lent
         self._guards = self.halves.running.guards[0]

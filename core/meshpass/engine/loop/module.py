@@ -11,12 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from meshpass._torch import tree_map_only
 from meshpass.capture import CapturedModule, Capturer
 from meshpass.capture.called_module import CalledModule
 from meshpass.distributed.consistency import meet
 from meshpass.engine.engine import Engine, tell_other_ranks
-from meshpass.engine.loop.call import call_model
+from meshpass.engine.loop.call import call_eagerly, call_model
 from meshpass.engine.loop.state_dicts import StateDicts
 from meshpass.engine.loop.stepper import CallStepper
 from meshpass.engine.loop.updates import Updates
@@ -57,9 +56,7 @@ class LoopEngine(Engine):
         if differentiates or self._view.is_spread:
             return call_model(stepper, path, args, kwargs, differentiates)
         # No other rank is needed, so one rank may evaluate alone, or more batches than the others.
-        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._world.device), (args, kwargs))
-        with stepper.routes.lifted():
-            return module(*args, **kwargs)
+        return call_eagerly(stepper, path, args, kwargs)
 
     def take_direct_calls(self) -> None:
         """As `ParallelModule` has it."""

@@ -40,6 +40,7 @@ class Habits:
 
     Attributes:
         read: the outputs that this rank has used in the first calls.
+        is_eager: the model cannot be captured for such a call.
         weights: the last gradients of the scalar outputs, with which a program that runs ahead starts.
     """
 
@@ -48,6 +49,7 @@ class Habits:
     read: set[str] = field(default_factory=set)
     weights: dict[str, float] = field(default_factory=dict)
     last: Lent | None = None
+    is_eager: bool = False
 
 
 class CallStepper(Stepper):
@@ -89,7 +91,7 @@ class CallStepper(Stepper):
             reporting_faults(self.world.rank, self.world.size, self.in_force.strategy.timeout),
             torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
             torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext(),
-            torch.no_grad(),
+            torch.enable_grad(),
             self.routes.lifted(),
         ):
             yield
@@ -112,9 +114,8 @@ class CallStepper(Stepper):
         """Those for calls like this one."""
         return self._habits[batch.signature(sizes=False), task, self.store.subject.model.training]
 
-    def next_call(self, batch: Batch, task: Task) -> int:
+    def next_call(self, habits: Habits) -> int:
         """Count a call, and return the number that keys its random draws. Collective."""
-        habits = self.habits(batch, task)
         if habits.calls == WATCHED_CALLS and habits.last is not None:
             read = set[str]().union(*self.world.gather_objects(habits.read))
             spare = self.world.gather_objects(habits.last.spare(habits.last.costs.keys() - read))[0]
