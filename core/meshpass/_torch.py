@@ -153,6 +153,21 @@ def tree_flatten_with_names(tree: Any) -> tuple[list[str], list[Any], TreeSpec]:
     return [_pytree.keystr(path) for path, _ in pairs], [leaf for _, leaf in pairs], structure
 
 
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Set aside the hooks on saved tensors that `checkpoint`, or offloading, has installed."""
+    autograd: Any = torch._C._autograd
+    aside = []
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        aside.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(aside):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def will_run(node: Any) -> bool:
     """Inside backward, whether autograd is going to run this node. Raises for a leaf's under `autograd.grad`."""
     return bool(torch._C._will_engine_execute_node(node))

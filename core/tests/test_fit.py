@@ -151,7 +151,10 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"data": DataLoader(DATA, 2, sampler=DistributedSampler(DATA, 2, 0))}, "DistributedSampler.*\n  Remove it"),
+        (
+            {"data": DataLoader(DATA, 2, sampler=DistributedSampler(DATA, 2, 0))},
+            "DistributedSampler is for rank 0 of 2",
+        ),
         ({"data": DataLoader(DATA, 2), "batch_size": 2}, "Set them on the DataLoader"),
         ({"data": DATA}, "batch_size is None"),
         ({"data": batch()[0], "batch_size": 2}, "TensorDataset"),

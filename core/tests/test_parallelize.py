@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from loops import adam, assert_same_loop, mlp, samples, weights
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from meshpass import auto
 from meshpass.distributed import simulate
@@ -283,7 +284,7 @@ def test_outputs_that_the_loss_uses_only_later(strategy):
             output, number = model(x, labels=y), next(steps)
             assert (output.rows, output.note, output.extra.shape) == (4, "text", (4, 64))
             loss = output.loss + (output.scores.mean() if number == 2 else 0)
-            (loss + output.extra.square().mean() if number == 5 else loss).backward()
+            (loss + Reversed.apply(output.extra).square().mean() if number == 5 else loss).backward()
             assert (model.module.extra.weight.grad is None) == (number != 5)
             return output.scores.detach()
 
@@ -360,6 +361,72 @@ def test_an_output_whose_size_depends_on_data_runs_eagerly():
         assert_same_loop(
             lambda wrap, rank: loop(wrap, rank, Filtering(), lambda model, x, _: model(x).square().sum().backward())
         )
+
+
+class Writing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x, state, sink=None):
+        output = self.body(x) + state
+        state.copy_(output.detach())
+        if sink is not None:
+            sink.append(output.square().mean())
+        return torch.distributions.Categorical(logits=output) if len(x) == 3 else output
+
+
+@pytest.mark.filterwarnings("ignore:The model runs eagerly")
+@pytest.mark.parametrize(("rows", "has_sink"), [(4, False), (4, True), (3, False)], ids=["tensor", "list", "object"])
+def test_what_forward_writes_to_its_arguments_reaches_the_script(rows, has_sink):
+    def script(wrap, rank):
+        state = torch.zeros(rows, 4)
+
+        def step(model, x, y):
+            output = model(x[:rows], state, sink := [] if has_sink else None)
+            (F.cross_entropy(getattr(output, "logits", output), y[:rows]) + sum(sink or ())).backward()
+
+        return loop(wrap, rank, Writing(), step), state
+
+    assert_same_loop(script)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_model_repeats_its_dropout(reentrant):
+    model, _ = auto.parallelize(nn.Sequential(nn.Linear(8, 8, bias=False), nn.Dropout()), None)
+    x = torch.ones(4, 8, requires_grad=True)
+    loss = checkpoint(lambda x: model(x).square(), x, use_reentrant=reentrant).sum()
+    loss.backward()
+    torch.testing.assert_close((x * x.grad).sum() / 2, loss)  # Euler's theorem, for a loss of degree two.
+
+
+@both
+def test_a_tensor_from_outside_the_model_in_the_optimizer(strategy):
+    def script(wrap, rank):
+        scale = nn.Parameter(torch.ones(4))
+
+        def step(model, x, y):
+            F.cross_entropy(model(x) * scale, y).backward()
+
+        return loop(
+            wrap, rank, mlp(), step, optimizer=lambda m: torch.optim.Adam([*m.parameters(), scale], eps=0.1)
+        ), scale
+
+    assert_same_loop(script, strategy)
+
+
+def test_a_tensor_attribute_is_each_ranks_own():
+    def script(wrap, rank):
+        model = mlp()
+        model.seen = torch.zeros(())
+        return loop(wrap, rank, model, lambda model, x, y: model.module.seen.add_(classify(model, x, y)).clone())
+
+    assert_same_loop(script, STAGE_1)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 1)
+    backward = staticmethod(lambda _, gradient: -gradient)
 
 
 def test_a_state_that_passes_from_call_to_call():

@@ -8,20 +8,30 @@ from collections import UserDict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributions import Distribution
 
-from meshpass._torch import register_container, tree_flatten_with_names, tree_map, tree_unflatten
+from meshpass._torch import (
+    register_container,
+    tree_flatten,
+    tree_flatten_with_names,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+    version,
+)
 from meshpass.capture.batch import PLAIN, Batch
 from meshpass.capture.captured_module import CapturedModule, OutputForm, Task
 from meshpass.capture.guards.numbers import Number
 from meshpass.errors import CaptureError
 
-OUTPUT, KEPT = "(output", "(kept"
-"""They start the names of the tensors that a call returns, and of those that it leaves in attributes."""
+OUTPUT, KEPT, WRITTEN = "(output", "(kept", "(written"
+"""They start the names of the tensors that a call returns, leaves in attributes, and changes among its arguments."""
 
 _POSITIONAL, _AUTOCAST, CALLEE = "args.", "(autocast)", "(module)"
 
@@ -87,6 +97,8 @@ class CallForm(OutputForm):
     def of(cls, output: Any) -> tuple[OutputForm, dict[str, torch.Tensor]]:
         """The form and the tensors, each named by its place. What is neither plain nor a tensor becomes None."""
         places, leaves, structure = tree_flatten_with_names(opened(output))
+        for leaf in filter(_hides_results, leaves):
+            raise CaptureError(f"The model returns tensors in a {type(leaf).__name__}.\n  Use a tuple or a dataclass.")
         numbers = tuple(map(_kind_of_number, leaves))
         tensors = {
             f"{OUTPUT}{place})": torch.ones((), dtype=torch.float64) * leaf if number else leaf
@@ -109,6 +121,14 @@ class CallForm(OutputForm):
         return _closed(output) if "_Fields" in str(self.structure) else output
 
 
+def _hides_results(leaf: Any) -> bool:
+    """A key-value cache keeps its tensors further down, and is of no use to a training loop."""
+    if isinstance(leaf, torch.Tensor | nn.Module) or type(leaf) is Number:
+        return False
+    inside = getattr(leaf, "__dict__", {}).values()
+    return isinstance(leaf, Distribution) or any(isinstance(one, torch.Tensor) and one.requires_grad for one in inside)
+
+
 def _kind_of_number(leaf: Any) -> type | None:
     if type(leaf) is Number:
         return int if isinstance(leaf, int) else float
@@ -122,6 +142,12 @@ class CalledModule(CapturedModule):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model, None)
+        # As under DDP, a tensor in a plain attribute, such as a metric's count, is each rank's own Python state.
+        attributes = {id(vars(module)) for module in self.modules}
+        registered = {
+            n: e for n, e in self.tensors.items() if any(id(holder) not in attributes for holder, _ in e.places)
+        }
+        self._adopt(dict(self.modules), registered)
 
     def compute(
         self, batch: Any, task: Task, loss: Callable[..., Any] | None = None
@@ -133,7 +159,16 @@ class CalledModule(CapturedModule):
             args = [kwargs.pop(key) for key in batch if key.startswith(_POSITIONAL)]
             for key in (key for key in batch if key.startswith(CALLEE) and kwargs.pop(key)):
                 module = module.get_submodule(key.removeprefix(CALLEE))
-        with torch.autocast(*kwargs.pop(_AUTOCAST)) if _AUTOCAST in kwargs else nullcontext():
+        autocast = torch.autocast(*kwargs.pop(_AUTOCAST)) if _AUTOCAST in kwargs else nullcontext()
+        before, structure = tree_flatten(opened((args, kwargs)))
+        given = [(leaf, version(leaf)) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
+        with autocast:
             output = module(*args, **kwargs)
+        after, now = tree_flatten(opened((args, kwargs)))
+        written = {f"{WRITTEN} {i})": tensor for i, (tensor, count) in enumerate(given) if version(tensor) != count}
+        if now != structure or not all(map(is_, before, after)) or any(t.requires_grad for t in written.values()):
+            raise CaptureError(
+                "forward changes a list, a dict or a differentiable tensor that it is given.\n  Return that instead."
+            )
         form, tensors = CallForm.of(output)
-        return tensors, form
+        return tensors | written, form

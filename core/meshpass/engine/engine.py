@@ -108,6 +108,8 @@ class Engine:
         logs: tensors from the last step: `loss`, `grad_norm` before clipping, and whatever is fetched.
     """
 
+    _serves_a_loop = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -184,7 +186,7 @@ class Engine:
                 )
         self._subject.refuse_shared_memory()
         optimizer = one_optimizer(optimizer)
-        self._optimizer = None if optimizer is None else LocalOptimizer(optimizer, tensors)
+        self._optimizer = None if optimizer is None else LocalOptimizer(optimizer, tensors, self._serves_a_loop)
         if self._optimizer is not None:
             self._optimizer.names()
 

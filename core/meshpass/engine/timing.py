@@ -60,7 +60,7 @@ def scratch_store(store: Store) -> Store:
         return _Copied(tensors[name], lambda: InMemory(store.whole(name)))
 
     real = store.optimizer.local
-    states = OptimizerStates(real and LocalOptimizer(_twin(real, tensors), tensors), store.shards)
+    states = OptimizerStates(real and LocalOptimizer(_twin(real, tensors), tensors, real.serves_a_loop), store.shards)
     for name in real.names() if real else ():
         state = store.optimizer.of(name)
         copies = {key: _Copied(e, partial(InMemory, e)) for key, e in state.items() if isinstance(e, torch.Tensor)}
@@ -77,7 +77,9 @@ def _hollow(entry: ModelTensor) -> ModelTensor:
 def _twin(real: LocalOptimizer, tensors: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
     """The same class and settings, without state, hooks or the `step` that a scheduler wraps."""
     held = [tensor for group in real.optimizer.param_groups for tensor in group["params"]]
-    replaced: dict[int, Any] = {id(tensor): tensors[name] for tensor, name in zip(held, real.names(), strict=True)}
+    replaced: dict[int, Any] = {
+        id(tensor): tensors[name] for tensor, name in zip(held, real.names(), strict=True) if name in tensors
+    }
     replaced |= {id(state): defaultdict(dict) for state in real.states()}
     replaced |= {
         id(hooks): OrderedDict()

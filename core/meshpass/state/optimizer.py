@@ -53,18 +53,21 @@ class LocalOptimizer:
 
     Attributes:
         members: the optimizers that the user gave. `stepping` is the one whose turn it is.
-        serves_a_loop: the script sets and clears `.grad` itself, so the groups never show shards.
+        serves_a_loop: the script sets and clears `.grad` itself, so the groups never show shards. They may also
+            hold tensors from outside the model, which are updated as they are.
         around: if set, the step goes through it, so that hooks see full tensors.
         after_update: called when the state may have new entries.
     """
 
-    def __init__(self, optimizer: optim.Optimizer, parameters: Mapping[str, torch.Tensor]) -> None:
+    def __init__(
+        self, optimizer: optim.Optimizer, parameters: Mapping[str, torch.Tensor], serves_a_loop: bool = False
+    ) -> None:
         self.members: list[optim.Optimizer] = members_of(optimizer)
         for member in self.members:
             refuse_unsupported(member)
         self.optimizer, self.parts = optimizer, parts_of(optimizer)
         self.stepping, self._only = self.members[0], self.members
-        self.serves_a_loop = False
+        self.serves_a_loop = serves_a_loop
         self.targets, self.originals, self._shown = dict(parameters), dict(parameters), dict(parameters)
         self.around: Around | None = None
         self.after_update: Callable[[], None] = lambda: None
@@ -122,6 +125,10 @@ class LocalOptimizer:
                         "Another Engine has sharded this optimizer.\n"
                         "  Make a new optimizer, and carry its state over with engine.save and engine.load."
                     )
+                if self.serves_a_loop:
+                    name = self._name_of[id(tensor)] = f"(outside {len(self.originals)})"
+                    self.targets[name] = self.originals[name] = self._shown[name] = tensor
+                    continue
                 raise StrategyError(
                     f"The optimizer holds a tensor of shape {list(tensor.shape)} that the model and the loss lack.\n"
                     "  Make it a parameter of one of them, and build the optimizer from this model."

@@ -61,11 +61,6 @@ class MeshpassStrategy(DDPStrategy):
             self._parallel.take_direct_calls()
             self._has_failed = False
 
-    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-        """A resumed run also draws the dropout that an unbroken one would."""
-        super().load_optimizer_state_dict(checkpoint)
-        self.engine.parts.stepper.runtime.steps = checkpoint.get("global_step", 0)
-
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """A sum counts each share of the samples once."""
         reduced = super().reduce(tensor, group, reduce_op)

@@ -107,16 +107,21 @@ class Parallelized(Base):  # type: ignore[misc]
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
         """Where DDP would average the ranks' means, weigh them so that they make the mean of one process."""
         result = super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
-        is_the_models = not (self.label_smoother or self.compute_loss_func) and self._is_parallel
+        is_the_models = not (self.label_smoother or self.compute_loss_func)
         if not is_the_models or super().compute_loss.__func__ is not Trainer.compute_loss:
             return result
         labels = inputs.get("labels")
         count = labels[..., int(self._loss_shifts_labels) :].ne(-100).sum() if getattr(labels, "ndim", 0) else None
-        if self._loss_kind is None and torch.is_grad_enabled():
-            self._loss_kind = self._kind_of_loss(count)
-        if self._loss_kind in (None, "global") or (shares := self.accelerator.num_processes) == 1:
-            return result
         loss, total = result[0] if return_outputs else result, args[0] if args else kwargs.get("num_items_in_batch")
+        if (shares := self.accelerator.num_processes) == 1:
+            return result
+        if self._loss_kind in (None, "ignores the total") and torch.is_grad_enabled() and self._is_parallel:
+            self._loss_kind = self._kind_of_loss(count)
+        elif self._loss_kind is None and not model.training and total is not None:
+            other = super().compute_loss(model, inputs, False, num_items_in_batch=total * 2)
+            self._loss_kind = "ignores the total" if all(gather_object([bool(other == loss)])) else "global"
+        if self._loss_kind in (None, "global"):
+            return result
         if self.args.average_tokens_across_devices and self.model_accepts_loss_kwargs and total is not None:
             loss = loss / shares  # The trainer took it for this rank's part of a global mean.
         if self._loss_kind == "mean of labels" and count is not None:
@@ -154,7 +159,6 @@ class Parallelized(Base):  # type: ignore[misc]
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
-            self.engine.parts.stepper.runtime.steps = self.state.global_step  # It keys the dropout.
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self._gathered():

@@ -59,7 +59,13 @@ def translation(wrap, folder, output, shares):
         **sizes, dropout_rate=0.0, pad_token_id=tokenizer.pad_token_id, decoder_start_token_id=0
     )
     data = [{**tokenizer(text), "labels": tokenizer(text[3:])["input_ids"]} for text in TEXTS]
-    generating = {"predict_with_generate": True, "generation_max_length": 4, "eval_strategy": "steps", "eval_steps": 2}
+    generating = {
+        "predict_with_generate": True,
+        "generation_max_length": 4,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "eval_on_start": True,
+    }
     trainer = wrap(transformers.Seq2SeqTrainer)(
         transformers.T5ForConditionalGeneration(config),
         transformers.Seq2SeqTrainingArguments(**settings(output, shares, **generating)),

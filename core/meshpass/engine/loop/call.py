@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from meshpass._torch import tree_map_only, version, without_subclasses
+from meshpass._torch import tree_leaves, tree_map_only, version, without_subclasses
 from meshpass.capture import Batch, Task
-from meshpass.capture.called_module import OUTPUT, batch_of_call
+from meshpass.capture.called_module import OUTPUT, WRITTEN, batch_of_call
 from meshpass.compiler.lending import input_gradient
 from meshpass.compiler.loss_terms import LOSS_COUNT
 from meshpass.distributed.consistency import all_or_none, check_same_call, digest, meet, require_same
 from meshpass.engine.loop.halves import Halves, Reduced
 from meshpass.engine.loop.outputs import deferred, watch
-from meshpass.engine.loop.stepper import WATCHED_CALLS, CallStepper, Habits
+from meshpass.engine.loop.stepper import WATCHED_CALLS, CallStepper, DrawKeys, Habits
 from meshpass.errors import CaptureError, MeshpassError, RankError
 from meshpass.layout.symbolic import at
 
@@ -48,7 +48,7 @@ def call_model(
             raise
         reason = str(error).splitlines()[0]
     else:
-        return call.output()
+        return call.output(batch)
     output = all_or_none(stepper.world, lambda: call_eagerly(stepper, path, args, kwargs))
     habits.is_eager = True
     stepper.warn(
@@ -70,7 +70,9 @@ def call_eagerly(stepper: CallStepper, path: str, args: tuple[Any, ...], kwargs:
     """The same from the model itself, which has to have its full weights."""
     if torch.is_grad_enabled():
         stepper.gradients.start_forward(stepper.trainable())
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(stepper.world.device), (args, kwargs))
+    device = stepper.world.device
+    if any(isinstance(leaf, torch.Tensor) and leaf.device != device for leaf in tree_leaves((args, kwargs))):
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
     with stepper.routes.lifted():
         return stepper.store.subject.model.get_submodule(path)(*args, **kwargs)
 
@@ -105,18 +107,22 @@ class Call:
             # Copies, since the script may refill its tensors before backward.
             self._batch = batch.with_tensors([tensor.detach().clone() for tensor in batch.tensors])
             self._habits, self._number = habits, stepper.next_call(habits)
-            self.halves = stepper.start(self._batch, task, self._number, self._habits.weights, self._habits)
+            self._keys = DrawKeys(self._number)
+            self.halves = stepper.start(self._batch, task, self._keys, self._habits.weights, self._habits)
         self._habits.last = self.halves.split.lent
         self._guards = self.halves.running.guards[0]
         self._values, self._versions = self._guards.values(), self._weight_versions()
         stepper.gradients.start_forward(stepper.trainable(task))
         stepper.waiting.add(self)
 
-    def output(self) -> Any:
-        """What the model returns. Its assignments to Python state are made too."""
+    def output(self, given: Batch) -> Any:
+        """What the model returns. Its assignments to Python state, and its writes to the arguments, are made too."""
         stepper, halves = self._stepper, self.halves
         outputs, lent = self._joined(halves), halves.split.lent
         self._guards.write(outputs, stepper.world.device)
+        for position, tensor in enumerate(given.tensors):
+            if (values := outputs.get(f"{WRITTEN} {position})")) is not None:
+                tensor.copy_(values)
         stepper.logs.pop(LOSS_COUNT, None)
         self._log(outputs)
         if self._habits.calls <= WATCHED_CALLS:
@@ -186,7 +192,7 @@ class Call:
                 tensors[name].copy_(before)
             stepper.view.note_unedited()
             with nullcontext() if is_unchanged else stepper.capturer.pinning(capture, self._values):
-                return stepper.start(self._batch, self._task, self._number, weights, self._habits)
+                return stepper.start(self._batch, self._task, self._keys, weights, self._habits)
         finally:
             for name, latest in now.items():
                 tensors[name].copy_(latest)

@@ -15,7 +15,7 @@ from meshpass.compiler import Compiled
 from meshpass.distributed.devices import current
 from meshpass.engine.loop.loans import Loans
 from meshpass.engine.running import RunningPlan
-from meshpass.ir import AFTER_UPDATE, Role
+from meshpass.ir import AFTER_UPDATE, Op, Role
 from meshpass.state.store import Copy, Store
 
 
@@ -35,6 +35,7 @@ class Split:
         written: the buffers that this rank's forward writes.
         backward: the jobs before which the program pauses.
         is_linear: scaling the outputs' gradients does no more than scale the parameters'.
+        draws: it draws random numbers.
         tensors: the model's tensor for each of `layouts`.
     """
 
@@ -53,6 +54,7 @@ class Split:
             layout.dist is shards.everywhere and layout.dtype is tensor.dtype
             for layout, tensor in zip(self.layouts.values(), self.tensors, strict=True)
         )
+        self.draws = any(op.is_random and op.kind != "function" and _can_draw(op) for op in program.ops)
         underflows = any(value.dtype is torch.float16 for op in program.ops for value in op.results)
         gives_gradients = any(op.role is Role.BACKWARD for op in program.find("give"))
         self.is_linear = not (underflows or gives_gradients or program.find("function", "island"))
@@ -60,6 +62,11 @@ class Split:
         self.written = [buffers[op["state"]] for op in own.find("write_state") if op["state"] in buffers]
         self.backward = {AFTER_UPDATE, *(op.job for op in own.find("cotangent") if not self.lent.runs_ahead)}
         self.refreshes = any(op.job == AFTER_UPDATE for one in compiled.segments[-1].classes for op in one.program.ops)
+
+
+def _can_draw(op: Op) -> bool:
+    """Attention counts as a random op even without dropout."""
+    return op.args.get("dropout_p", op.args.get("dropout", 1)) != 0
 
 
 class Halves:

@@ -31,7 +31,7 @@ class LoopEngine(Engine):
     """The Engine behind a parallelized model. The script takes the steps."""
 
     _stepper: CallStepper
-    _is_released = False
+    _serves_a_loop, _is_released = True, False
 
     def __init__(self, model: nn.Module, optimizer: Any, strategy: Strategy, weights: Weights | None) -> None:
         super().__init__(model, None, optimizer, strategy=strategy, weights=weights)
@@ -53,7 +53,7 @@ class LoopEngine(Engine):
             return module(*args, **kwargs)
         stepper.claim()
         differentiates = torch.is_grad_enabled() and stepper.has_gradients(module, (args, kwargs))
-        if differentiates or self._view.is_spread:
+        if differentiates or self._view.is_spread or stepper.may_draw(module):
             return call_model(stepper, path, args, kwargs, differentiates)
         # No other rank is needed, so one rank may evaluate alone, or more batches than the others.
         return call_eagerly(stepper, path, args, kwargs)

@@ -13,13 +13,13 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 
-from meshpass._torch import tree_leaves, without_subclasses
+from meshpass._torch import tree_leaves, without_saved_tensor_hooks, without_subclasses
 from meshpass.capture import Batch, Task
 from meshpass.capture.called_module import opened
 from meshpass.codegen.executor import Update
 from meshpass.compiler.lending import Caller, Lent
 from meshpass.distributed.faults import reporting_faults
-from meshpass.engine.batches import Compared
+from meshpass.engine.batches import Compared, share_leaders
 from meshpass.engine.loop.gradients import Gradients
 from meshpass.engine.loop.halves import Halves, Reduced, Split
 from meshpass.engine.loop.loans import Loans
@@ -52,6 +52,14 @@ class Habits:
     is_eager: bool = False
 
 
+@dataclass
+class DrawKeys:
+    """What keys a call's random draws: its number, or one that it drew from torch's generator on the host."""
+
+    number: int
+    drawn: int | None = None
+
+
 class CallStepper(Stepper):
     """Runs programs in parts: forward at the call, backward under autograd, and the rest after the optimizer's step.
 
@@ -74,7 +82,7 @@ class CallStepper(Stepper):
         self._habits: dict[Hashable, Habits] = defaultdict(Habits)
         self._splits: WeakKeyDictionary[RunningPlan, Split] = WeakKeyDictionary()
         self._calls = (0, 0)
-        self._number, self._weights = 0, dict[str, float]()
+        self._keys, self._weights = DrawKeys(0), dict[str, float]()
         self._started: Halves | None = None
         self._caller = Caller()
 
@@ -92,6 +100,7 @@ class CallStepper(Stepper):
             torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
             torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext(),
             torch.enable_grad(),
+            without_saved_tensor_hooks(),
             self.routes.lifted(),
         ):
             yield
@@ -110,12 +119,19 @@ class CallStepper(Stepper):
                 return True
             return any(getattr(leaf, "requires_grad", False) is True for leaf in tree_leaves(opened(arguments)))
 
+    def may_draw(self, module: nn.Module) -> bool:
+        """Whether a call without gradients needs a program all the same, to draw what a call with them would."""
+        if not module.training or self.view.is_gathered:
+            return False
+        has_dropout = any(isinstance(one, nn.Dropout) and one.p and one.training for one in module.modules())
+        return has_dropout or any(split.draws for split in self._splits.values())
+
     def habits(self, batch: Batch, task: Task) -> Habits:
         """Those for calls like this one."""
         return self._habits[batch.signature(sizes=False), task, self.store.subject.model.training]
 
     def next_call(self, habits: Habits) -> int:
-        """Count a call, and return the number that keys its random draws. Collective."""
+        """Count a call, and return its number. Collective."""
         if habits.calls == WATCHED_CALLS and habits.last is not None:
             read = set[str]().union(*self.world.gather_objects(habits.read))
             spare = self.world.gather_objects(habits.last.spare(habits.last.costs.keys() - read))[0]
@@ -125,9 +141,9 @@ class CallStepper(Stepper):
         self._calls = self.runtime.steps, (count + 1 if steps == self.runtime.steps else 1)
         return self.runtime.steps * _CALLS_A_STEP + self._calls[1]
 
-    def start(self, batch: Batch, task: Task, number: int, weights: dict[str, float], habits: Habits) -> Halves:
+    def start(self, batch: Batch, task: Task, keys: DrawKeys, weights: dict[str, float], habits: Habits) -> Halves:
         """Run forward. `weights` are for a program that runs ahead. Collective."""
-        self._number, self._weights, self._caller = number, weights, habits.caller
+        self._keys, self._weights, self._caller = keys, weights, habits.caller
         try:
             self._run_checked(batch, task, True)
             assert self._started is not None
@@ -139,12 +155,27 @@ class CallStepper(Stepper):
         if running not in self._splits:
             self._splits[running] = Split(running.plan.compiled, self.store)
         self._started = Halves(
-            running, self._splits[running], self.store, self._number, self._reduced, self._loans, 1 / self.data_size
+            running,
+            self._splits[running],
+            self.store,
+            self._key_for(self._splits[running]),
+            self._reduced,
+            self._loans,
+            1 / self.data_size,
         )
         try:
             return self._started.forward(batch, self._weights)
         finally:
             self.view.note_unedited()
+
+    def _key_for(self, split: Split) -> int:
+        """A script that restores the generator's state, as `checkpoint` does, expects the same draws again."""
+        keys, shares = self._keys, self.in_force.shares
+        if keys.drawn is None and split.draws:
+            keys.drawn = int(torch.randint(2**62, (), device="cpu"))
+        if self.world.size > self.data_size:
+            keys.drawn = self.world.gather_numbers([keys.drawn or 0])[share_leaders(shares)[self.world.rank]][0] or None
+        return keys.drawn or keys.number
 
     def _updater(self) -> Update:
         reduced = self._reduced

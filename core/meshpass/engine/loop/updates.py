@@ -33,7 +33,6 @@ class Updates:
         self._earlier = [vars(member).get("step") for member in self._members]
         self._is_shared = (-1, False)
         self._stepped: set[int] = set()
-        local.serves_a_loop = True
         for member in self._members:
 
             @wraps(member.step)  # A scheduler looks for its own mark on it.
@@ -91,7 +90,7 @@ class Updates:
         finally:
             vars(optimizer).update(told)
         note_stepped(optimizer)
-        self._refresh(names)
+        self._refresh(list(filter(store.arrangements.__contains__, names)))
         if is_unedited:
             self._view.note_unedited()
         for call in stepper.waiting:
@@ -131,13 +130,18 @@ class Updates:
             overflowed = torch.as_tensor(overflowed).bool().reshape(())
             skip = overflowed if skip is None else skip | overflowed
         if (limit := stepper.in_force.strategy.max_grad_norm) is not None:
-            parameters = [store.subject.tensors[name].tensor for name in names]
+            parameters = [self._local.originals[name] for name in names]
             norm = torch.nn.utils.clip_grad_norm_(parameters, limit if scale is None else limit / scale.item())
             stepper.logs["grad_norm"] = norm if scale is None else norm * scale
         store.optimizer.take_edits()
         if self._involves_other_ranks() or not all(map(torch.Tensor.is_contiguous, gradients)):
             with without_subclasses():
-                gradients = [stepper.gradients.local(name, store.arrangements[name].copies[0]) for name in names]
+                gradients = [
+                    stepper.gradients.local(name, kept.copies[0])
+                    if (kept := store.arrangements.get(name))
+                    else gradient.contiguous()
+                    for name, gradient in zip(names, gradients, strict=True)
+                ]
         with self._local.only(optimizer), stepper.with_hooks(is_hooked):
             self._local.update(names, gradients, scale, skip)
         if stepper.followers and len(self._stepped | {id(optimizer)}) == len(self._members):
