@@ -154,15 +154,16 @@ def tree_flatten_with_names(tree: Any) -> tuple[list[str], list[Any], TreeSpec]:
 
 
 @contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
-    """Set aside the hooks on saved tensors that `checkpoint`, or offloading, has installed."""
+def outside_checkpoints() -> Iterator[None]:
+    """Set aside what `checkpoint` puts around its function: hooks on saved tensors, or a Function's forward."""
     autograd: Any = torch._C._autograd
     aside = []
     while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
         aside.append(hooks)
         autograd._pop_saved_tensors_default_hooks()
     try:
-        yield
+        with torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+            yield
     finally:
         for hooks in reversed(aside):
             autograd._push_saved_tensors_default_hooks(*hooks)

@@ -146,7 +146,9 @@ def free(tensor: torch.Tensor, name: str, device: torch.device) -> None:
         seal(
             tensor,
             f"{name} is spread over the ranks or not yet materialised, so the model cannot be used as it stands.\n"
-            "  Use it inside `with engine.gathered():` on every rank, or call engine.state_dict().",
+            "  Use it inside `with engine.gathered():` on every rank, or call engine.state_dict(). "
+            "Under auto.parallelize that is auto.engine_of(model); compute with a weight only inside a module's "
+            "forward, and pass it every optimizer.",
         )
 
 

@@ -98,7 +98,7 @@ class Stepper:
     @property
     def last_plan(self) -> Plan | None:
         """The plan that ran last."""
-        return self._adopted and self._adopted.plan
+        return None if self._adopted is None else self._adopted.plan
 
     def _updater(self) -> Update:
         optimizer, followers = self._optimizer, self.followers

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 
-from meshpass._torch import tree_leaves, without_saved_tensor_hooks, without_subclasses
+from meshpass._torch import outside_checkpoints, tree_leaves, without_subclasses
 from meshpass.capture import Batch, Task
 from meshpass.capture.called_module import opened
 from meshpass.codegen.executor import Update
@@ -100,7 +100,7 @@ class CallStepper(Stepper):
             torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
             torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext(),
             torch.enable_grad(),
-            without_saved_tensor_hooks(),
+            outside_checkpoints(),
             self.routes.lifted(),
         ):
             yield
