@@ -8,7 +8,7 @@ DIST ?= dist
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-zoo bench bench-real bench-own-loop bench-context bench-deepspeed multi-host installs gpu-check gpu-wheels dist
+.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-experts census-zoo bench bench-real bench-own-loop bench-context bench-deepspeed multi-host installs gpu-check gpu-wheels dist
 
 demo: $(VENV)/.installed
 	$(BIN)/meshpass demo
@@ -54,7 +54,7 @@ fuzz: $(VENV)/.installed
 	PYTHONPATH=tests $(BIN)/python -m random_jobs $(SEEDS) $(ARGS)
 
 # Whole families against plain PyTorch: make census-architectures ARGS=causal:llama judges one.
-census-architectures census-operators: census-%: $(VENV)/.dev
+census-architectures census-operators census-experts: census-%: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m census $* $(ARGS)
 
 census-zoo: $(VENV)/.dev
