@@ -20,7 +20,7 @@ def report_load(program: Program, layers: Sequence[tuple[Layer, Dispatch]]) -> N
     for layer, dispatch in layers:
         alike[next(iter(layer.ops)).stage, layer.experts, dispatch.axes].append(dispatch.counts)
     after = Builder(program, phase=Phase.AFTER)
-    after.mesh, of_experts, of_ranks = program.mesh, [], []
+    after.mesh, of_experts, of_ranks = program.mesh, list[Value](), list[Value]()
     for number, ((_, experts, axes), counts) in enumerate(alike.items()):
         last = next(op for op in reversed(program.ops) if not set(op.results).isdisjoint(counts))
         builder = Builder(program).after(last, tags={})

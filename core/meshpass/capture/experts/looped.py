@@ -77,6 +77,7 @@ class _Loop:
         columns = zip(*(own[0].weights for own in self.experts), strict=True)
         self.slots = [column if len(set(map(spellings.of, column))) > 1 else column[:1] for column in columns]
         places = {_places(slot) for slot in self.slots if len(slot) > 1}
+        self.numbers: tuple[int, ...] | None
         self._count, self.numbers = (places.pop() if len(places) == 1 else None) or (len(self.experts), None)
         self._tokens = math.prod(self._first.tokens.shape[:-1])
         self._k = _choices_of_a_token(self._first.mask, self._tokens)
