@@ -35,7 +35,7 @@ def make_model(workload: Workload, attention: str = "sdpa") -> torch.nn.Module:
     sizes: dict[str, Any] = SIZES | {"num_hidden_layers": workload.depth, "max_position_embeddings": workload.seq}
     torch.manual_seed(0)
     config = hf.LlamaConfig(vocab_size=workload.vocab, **sizes)
-    model: torch.nn.Module = hf.AutoModelForCausalLM.from_config(config, attn_implementation=attention)  # type: ignore[no-untyped-call]
+    model: torch.nn.Module = hf.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return model
 
 

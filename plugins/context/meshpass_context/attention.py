@@ -28,7 +28,7 @@ def is_regular(op: Op) -> bool:
     query, key, value = (op[name].shape for name in ("query", "key", "value"))
     if not len(query) == len(key) == len(value) == 4 or 0 in (*query, *key, *value):
         return False
-    return query[0] == key[0] and key[:3] == value[:3] and query[1] % key[1] == 0
+    return bool(query[0] == key[0] and key[:3] == value[:3] and query[1] % key[1] == 0)
 
 
 def distinct_heads(op: Op) -> tuple[Value, Value]:

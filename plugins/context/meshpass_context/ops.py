@@ -98,7 +98,7 @@ def _attend_rule(op: Op) -> Rule:
     heads: Label = [("h", groups), ("g", count // groups)] if count > groups else "h"
     queries: list[Label] = ["b", heads, "q", None]
     keys: list[Label] = ["b", "h", None, None]
-    operands = [queries, keys, keys, ["q"], [None], *_terms(op["mask"], heads), *[queries] * 3]
+    operands: list[list[Label]] = [queries, keys, keys, ["q"], [None], *_terms(op["mask"], heads), *[queries] * 3]
     return Rule.of(op, operands, [queries, keys, keys] if op.target is ATTEND_BACKWARD else [queries] * 2)
 
 
