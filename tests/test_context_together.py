@@ -167,8 +167,7 @@ def test_a_checkpoint_loads_under_another_strategy(tmp_path):
 
 @sweep
 def test_verify_agrees_and_explain_shows_the_ring():
-    model, _, optimizer = job("one layer")()
     (batch,), strategy = text(LENGTH), spread("ring")[0]
-    explained = auto.Engine(model, None, optimizer, strategy=strategy).plan(batch).explain()
+    explained = auto.Engine(*job("one layer")(), strategy=strategy).plan(batch).explain()
     assert "shift cp" in explained and "over 2 ranks by ring" in explained
-    assert auto.verify(model, None, optimizer, batch, strategy=strategy).ok
+    assert auto.verify(*job("one layer")(), batch, strategy).ok

@@ -178,7 +178,7 @@ x = x / (x.abs().max() + 1) ! mixes kinked
 x = x + x.roll(1, 0) ! mixes
 x = ((x.flatten(1) @ x.flatten(1).T).softmax(-1) @ x.flatten(1)).view(x.shape) ! mixes
 x = x * mask.mean()
-x = x - M.clone(); M.lerp_(x.detach().flatten(0, -2).mean(0), 0.1 * self.training) | nn.Buffer(torch.zeros({n}))
+x = x - M.clone(); M.lerp_(x.detach().flatten(0, -2).mean(0), 0.1 * self.training) | nn.Buffer(torch.zeros({n})) ! once
 M.add_(int(self.training)); x = x * M.to(x.dtype).cos() | nn.Buffer(torch.tensor(0))
 x = x + auto.fetch(x.mean({d}, keepdim=True), self.name + "{name}") ! once
 auto.fetch(x.square().mean(), self.name + "{name}") ! once
