@@ -113,7 +113,7 @@ STRATEGIES = {
 }
 
 
-@pytest.mark.parametrize(("name", "mode"), cases(STRATEGIES, MODES, quick={("stage 3, recomputed", "gather")}))
+@pytest.mark.parametrize(("name", "mode"), cases(STRATEGIES, MODES))
 def test_with_other_plugins(name, mode):
     make = job("mixtral" if name == "experts" else "llama" if "pipeline" in STRATEGIES[name] else "one layer")
     (note,) = notes(make, text(LENGTH, LENGTH), *spread(mode, STRATEGIES[name]))

@@ -25,7 +25,6 @@ from context_models import (
     spelled_out,
     strategy,
     unmasked,
-    window,
     with_a_sink,
     without_heads,
 )
@@ -52,7 +51,7 @@ def plan_of(make, length, settings):
     return auto.Engine(*make(), strategy=settings).plan(batches(length)[0])
 
 
-QUICK = {causal: "ring", padded: "heads", packed: "gather", window: "ring", additive: "ring"}
+QUICK = {causal: "ring", padded: "heads", packed: "gather", additive: "ring"}
 
 
 @pytest.mark.parametrize(("mask", "mode"), in_each_mode(MASKS, QUICK))
@@ -89,12 +88,12 @@ def test_scores_that_the_model_changes_are_split_by_rows(attend):
     assert "a rank's rows" in notes(plan) and not any(shape.count(13) > 1 for shape in local_shapes(plan))
 
 
-@pytest.mark.parametrize(("source", "mode"), in_each_mode([2, 21], {2: "ring"}))
+@pytest.mark.parametrize(("source", "mode"), in_each_mode([2, 21], {}))
 def test_cross_attention_with_more_ranks_than_heads(source, mode):
     assert_equals_reference(job(unmasked, heads=2), batches(5, 5, source=source), strategy(mode, 4), ranks=4)
 
 
-@pytest.mark.parametrize(("mask", "mode"), in_each_mode([causal, padded], {padded: "ring"}))
+@pytest.mark.parametrize(("mask", "mode"), in_each_mode([causal, padded], {}))
 def test_a_new_length_in_every_batch(mask, mode):
     assert_equals_reference(job(mask, key_heads=2), batches(13, 8, 9, 10), strategy(mode), ranks=2)
 
