@@ -113,7 +113,7 @@ STRATEGIES = {
 }
 
 
-@pytest.mark.parametrize(("name", "mode"), cases(STRATEGIES, MODES, quick={("stage 3, recomputed", "gather")}))
+@pytest.mark.parametrize(("name", "mode"), cases(STRATEGIES, MODES))
 def test_with_other_plugins(name, mode):
     make = job("mixtral" if name == "experts" else "llama" if "pipeline" in STRATEGIES[name] else "one layer")
     (note,) = notes(make, text(LENGTH, LENGTH), *spread(mode, STRATEGIES[name]))
@@ -167,8 +167,7 @@ def test_a_checkpoint_loads_under_another_strategy(tmp_path):
 
 @sweep
 def test_verify_agrees_and_explain_shows_the_ring():
-    model, _, optimizer = job("one layer")()
     (batch,), strategy = text(LENGTH), spread("ring")[0]
-    explained = auto.Engine(model, None, optimizer, strategy=strategy).plan(batch).explain()
+    explained = auto.Engine(*job("one layer")(), strategy=strategy).plan(batch).explain()
     assert "shift cp" in explained and "over 2 ranks by ring" in explained
-    assert auto.verify(model, None, optimizer, batch, strategy=strategy).ok
+    assert auto.verify(*job("one layer")(), batch, strategy).ok
