@@ -39,11 +39,13 @@ docs: $(VENV)/.dev
 RELEASE := fb361bc
 # This one patches a private module of the core, which is now part of meshpass-cpu.
 PRIVATE := plugins/amp/tests/test_amp_casts.py::test_emulated_kernels_are_widened_but_backward_is_handed_halves
+# These expect evaluate to weigh batches by their samples, which is not the loss of the whole data set.
+CORRECTED := plugins/pipeline/tests/test_pipeline_inference.py::test_evaluation_and_prediction_run_forward_only_on_the_same_stages
 released-plugins: $(VENV)/.dev
 	rm -rf build/released && mkdir -p build/released
 	git archive $(RELEASE) plugins benchmarks tests conftest.py pyproject.toml | tar -x -C build/released
 	cd build/released && PYTHONPATH=$$(printf '%s:' $$PWD/plugins/*) $(abspath $(BIN))/pytest --quiet \
-		--numprocesses 2 --dist worksteal --deselect $(PRIVATE) plugins $(ARGS)
+		--numprocesses 2 --dist worksteal --deselect $(PRIVATE) --deselect $(CORRECTED) plugins $(ARGS)
 
 sweep: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --timeout 3600 -m sweep

@@ -122,7 +122,9 @@ def test_a_stream_that_is_split_by_rank_resumes_from_its_state(tmp_path):
 def test_a_pass_ends_with_the_shortest_stream():
     def script():
         engine = engine_of()
-        return len(engine.fit(Stream(engine), 2, local=True, collate_fn=padded, log_freq=None)["loss"])
+        history = engine.fit(Stream(engine), 2, local=True, collate_fn=padded, valid_data=Stream(engine), log_freq=None)
+        assert history["val_loss"] == pytest.approx([engine.evaluate([padded(ROWS)])["loss"]])
+        return len(history["loss"])
 
     with pytest.warns(auto.MeshpassWarning, match="Rank 1 has run out"):
         assert simulate(script, 2) == [5, 5]

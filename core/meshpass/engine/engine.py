@@ -14,6 +14,7 @@ from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import IterableDataset
 
 from meshpass import __version__
 from meshpass.capture import CapturedModule, Capturer, Task
@@ -371,12 +372,12 @@ class Engine:
         reader = all_or_none(self._world, lambda: checkpoint.Reader(Path(folder))) if exists and folder else None
         loading = Loading(batch_size, shuffle, collate_fn, num_workers)
         batches = self._batches(data, loading, "train", local, self._data_seed(reader))
+        is_stream = isinstance(getattr(valid_data, "dataset", valid_data), IterableDataset)
+        valid_local = local if is_stream or local is False else None
         valid = (
             None
             if valid_data is None
-            else self._batches(
-                valid_data, batches.loading_for(valid_data), "evaluate", False if local is False else None
-            )
+            else self._batches(valid_data, batches.loading_for(valid_data), "evaluate", valid_local)
         )
         loop = Fit(
             FitState(self, self._world.rank),

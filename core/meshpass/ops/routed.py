@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from meshpass.layout import Shape
 from meshpass.ops.rule import Rule
 
 
-def _groups(choices: torch.Tensor, count: int) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each matrix with its rows. A choice past the last matrix has none."""
+def _groups(choices: torch.Tensor, count: int) -> tuple[torch.Tensor, list[int]]:
+    """The rows in the order of their matrices, and how many each has. Last come those past the last matrix."""
     sizes = torch.bincount(choices, minlength=count).tolist()
-    return zip(range(count), choices.argsort(stable=True).split(sizes), strict=False)
+    return choices.argsort(stable=True), [*sizes[:count], sum(sizes[count:])]
 
 
 def _has_grouped_kernel(rows: torch.Tensor, weights: torch.Tensor) -> bool:
@@ -31,13 +31,15 @@ def _sorted(choices: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tens
 
 
 def _product(rows: torch.Tensor, weights: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
-    result = rows.new_zeros(len(rows), weights.shape[2])
     if _has_grouped_kernel(rows, weights):
         order, ends = _sorted(choices, len(weights))
-        return result.index_copy_(0, order, grouped_mm(rows[order], weights, ends))
-    for number, own in _groups(choices, len(weights)):
-        result.index_copy_(0, own, rows.index_select(0, own) @ weights[number])
-    return result
+        return rows.new_zeros(len(rows), weights.shape[2]).index_copy_(0, order, grouped_mm(rows[order], weights, ends))
+    (order, sizes), result = _groups(choices, len(weights)), rows.new_empty(len(rows), weights.shape[2])
+    *parts, unrouted = result.split(sizes)
+    for own, matrix, part in zip(rows.index_select(0, order).split(sizes), weights, parts, strict=False):
+        torch.mm(own, matrix, out=part)
+    unrouted.zero_()
+    return result.index_select(0, order.argsort())  # On a CPU, gathering rows is faster than scattering them.
 
 
 def _outer_products(left: torch.Tensor, right: torch.Tensor, choices: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -46,8 +48,11 @@ def _outer_products(left: torch.Tensor, right: torch.Tensor, choices: torch.Tens
     if _has_grouped_kernel(left, result):
         order, ends = _sorted(choices, count)
         return grouped_mm(left[order].t(), right[order], ends).contiguous()
-    for number, own in _groups(choices, count):
-        torch.mm(left.index_select(0, own).t(), right.index_select(0, own), out=result[number])
+    order, sizes = _groups(choices, count)
+    for first, second, part in zip(
+        *(one.index_select(0, order).split(sizes) for one in (left, right)), result, strict=False
+    ):
+        torch.mm(first.t(), second, out=part)
     return result
 
 

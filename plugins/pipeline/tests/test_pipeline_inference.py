@@ -64,8 +64,7 @@ def train_evaluate_predict(make, data, settings, ranks):
         model.load_state_dict(weights)
         expected = model.eval()(data[1][0]).detach()
         torch.testing.assert_close(predicted, expected, rtol=1e-9, atol=1e-9)
-        pieces = zip(expected.split(4), data[1][1].split(4), strict=True)
-        assert evaluated == pytest.approx(sum(loss(a, b).item() * len(a) for a, b in pieces) / len(expected), abs=1e-9)
+        assert evaluated == pytest.approx(loss(expected, data[1][1]).item(), abs=1e-9)
 
 
 @pytest.mark.parametrize("mode", MAIN_SCHEDULES)

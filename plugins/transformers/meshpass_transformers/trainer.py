@@ -23,7 +23,7 @@ SHARDS = "meshpass"
 """In a trainer's checkpoint, the folder that stands for `optimizer.pt` when the optimizer's state is spread."""
 
 
-class Parallelized(Base):  # type: ignore[misc]
+class Parallelized(Base):
     """Mixed in before the trainer's class. The model stays unwrapped, since trainers also call it directly."""
 
     meshpass_strategy: Any = None
