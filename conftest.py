@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 from pathlib import Path
@@ -16,10 +17,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def listed(name):
+    return (Path(__file__).parent / "tests" / name).read_text().splitlines()[1:]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    lines = (Path(__file__).parent / "tests" / "swept.txt").read_text().splitlines()[1:]
-    swept = re.compile("|".join(re.escape(line).replace(r"\*", ".*") for line in lines))
-    for item in items:
-        if swept.fullmatch(item.nodeid):
+    swept = re.compile("|".join(re.escape(line).replace(r"\*", ".*") for line in listed("swept.txt")))
+    cases = {test: itertools.count() for test in listed("thinned.txt")}
+    for item in (item for item in items if not item.get_closest_marker("sweep")):
+        number = cases.get(item.nodeid.partition("[")[0])
+        if swept.fullmatch(item.nodeid) or (number and next(number) % 3):
             item.add_marker(pytest.mark.sweep)

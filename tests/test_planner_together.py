@@ -60,8 +60,11 @@ def test_what_the_user_set_is_in_every_candidate():
     assert not any(one["recompute"]["enable"] or one["mpu"]["enable"] for one in found)
 
 
-def test_an_optimizer_that_is_not_element_wise_is_not_sharded():
-    assert not any("sharding" in one for one in candidates(large(torch.optim.Adafactor), 2, {}))
+def test_an_optimizer_that_may_need_all_tensors_is_not_sharded():
+    class Joint(torch.optim.Adafactor):
+        per_parameter = False
+
+    assert not any("sharding" in one for one in candidates(large(Joint), 2, {}))
 
 
 def test_a_tuned_plan_trains_right_on_real_ranks():

@@ -1,5 +1,7 @@
 """The script's own loop under the plugins, the examples of real loops, and models on their way in and out."""
 
+import contextlib
+import io
 import re
 import runpy
 import sys
@@ -162,6 +164,7 @@ def save_tiny_unet(folder):
 def run_examples(folder):
     save_tiny_llama(folder / "llama"), save_tiny_resnet(folder / "resnet"), save_tiny_unet(folder / "unet")
     sys.path.insert(0, str(EXAMPLES))
+    printed = io.StringIO()
     for name, model, *options in (
         ("ported_from_ddp", "llama"),
         ("ported_from_ddp", "llama", "--ddp"),
@@ -170,12 +173,14 @@ def run_examples(folder):
         ("lightning_classifier", "resnet", "--output", folder / "lightning"),
     ):
         sys.argv = [name, "--model", str(folder / model), "--steps", "2", *map(str, options)]
-        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        with contextlib.redirect_stdout(printed):
+            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    return printed.getvalue()
 
 
-def test_the_examples_run_small(tmp_path, capfd):
-    auto.launch(run_examples, 1, (tmp_path,))
-    losses = re.findall(r"step \d: loss (\S+)", capfd.readouterr().out)
+def test_the_examples_run_small(tmp_path):
+    (printed,) = auto.launch(run_examples, 1, (tmp_path,))
+    losses = re.findall(r"step \d: loss (\S+)", printed)
     assert len(losses) == 4 and losses[:2] == losses[2:]
     for written in (
         "lora_sft/adapter_model.*",

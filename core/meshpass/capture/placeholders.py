@@ -59,7 +59,8 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first = next(arg for arg in tree_leaves((args, kwargs)) if isinstance(arg, Placeholder))
+        leaves = args if args and isinstance(args[0], Placeholder) else tree_leaves((args, kwargs))
+        first = next(arg for arg in leaves if isinstance(arg, Placeholder))
         return without_values(func, args, kwargs or {}, first.why)
 
     def __repr__(self) -> str:  # type: ignore[override]

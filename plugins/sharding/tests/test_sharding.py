@@ -181,10 +181,14 @@ def test_bad_keys_are_refused(section):
         auto.Strategy({"sharding": section})
 
 
-def test_an_optimizer_that_needs_whole_tensors_is_refused():
+def test_an_optimizer_that_may_need_all_tensors_is_refused():
+    class Unknown(torch.optim.Adafactor):
+        def step(self, closure=None):
+            return super().step(closure)
+
     def make():
         model, loss, _ = stack()
-        return model, loss, torch.optim.Adafactor(model.parameters())
+        return model, loss, Unknown(model.parameters())
 
     with pytest.raises(StrategyError, match="not known to be element-wise"):
         plan_of(make, *row_batches(4), 2, sharding={"stage": 1})

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -29,6 +30,11 @@ _NORMS = {"norm", "linalg_vector_norm", "_foreach_norm"}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 
+@lru_cache(maxsize=1024)
+def _no_values(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.full((), math.nan, dtype=dtype, device=device).expand(shape)
+
+
 class GradientShard(torch.Tensor):
     """`local` is this rank's shard, in the dtype that the optimizer updates in. It may be empty."""
 
@@ -40,7 +46,7 @@ class GradientShard(torch.Tensor):
     @classmethod
     def of(cls, name: str, like: torch.Tensor, local: torch.Tensor, dist: DistAttr, shards: Shards) -> GradientShard:
         """The gradient of the parameter `like`."""
-        made: Any = torch.full((), math.nan, dtype=like.dtype, device=shards.device).expand(like.shape).data
+        made: Any = _no_values(like.shape, like.dtype, shards.device).data
         vars(made).update(local=local, layout_of_shard=dist, shards=shards, parameter=name)
         made.__class__ = cls
         return made  # type: ignore[no-any-return]
