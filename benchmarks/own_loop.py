@@ -30,7 +30,7 @@ def measure(name: str, strategy: dict[str, Any], steps: int) -> dict[str, float]
     def looping(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], torch.Tensor]:
         def step() -> torch.Tensor:
             loss = token_loss(model(tokens), labels)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             return loss.detach()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
@@ -14,16 +14,11 @@ from transformers.trainer import SCHEDULER_NAME, Trainer
 from meshpass import auto
 from meshpass_transformers.accelerator import OverDataRanks
 
-if TYPE_CHECKING:
-    Base = Trainer
-else:
-    Base = object
-
 SHARDS = "meshpass"
 """In a trainer's checkpoint, the folder that stands for `optimizer.pt` when the optimizer's state is spread."""
 
 
-class Parallelized(Base):
+class Parallelized(Trainer):  # type: ignore[misc]
     """Mixed in before the trainer's class. The model stays unwrapped, since trainers also call it directly."""
 
     meshpass_strategy: Any = None

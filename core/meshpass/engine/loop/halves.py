@@ -66,7 +66,7 @@ class Split:
 
 def _can_draw(op: Op) -> bool:
     """Attention counts as a random op even without dropout."""
-    return op.args.get("dropout_p", op.args.get("dropout", 1)) != 0
+    return bool(op.args.get("dropout_p", op.args.get("dropout", 1)))
 
 
 class Halves:

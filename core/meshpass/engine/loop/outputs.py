@@ -56,6 +56,6 @@ def deferred(
     fill = torch.nan if dtype.is_floating_point else -1
     made = torch.full((), fill, device=device).to(dtype).expand(tuple(shape)).detach().requires_grad_(requires_grad)
     if requires_grad:  # An autograd.Function takes it as it is, so a gradient may arrive here.
-        made.register_hook(lambda gradient: compute().backward(gradient))  # type: ignore[no-untyped-call]
+        made.register_hook(lambda gradient: compute().backward(gradient))
     vars(made)["compute"], made.__class__ = compute, _Deferred
     return made
