@@ -179,3 +179,23 @@ def test_memory_does_not_grow_with_the_shapes_seen():
     finally:
         tracemalloc.stop()
     assert after - before < 20_000 and len(engine._stepper.plans) == 2
+
+
+def test_a_function_that_works_in_chunks_is_not_run_through_a_huge_size():
+    chunks = []
+
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            parts = [chunks.append(None) or x[start : start + 2] * 2 for start in range(0, len(x), 2)]
+            return torch.cat(parts)
+
+        backward = staticmethod(lambda _, gradient: gradient * 2)
+
+    model = torch.nn.Linear(3, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    engine = auto.Engine(model, optimizer=optimizer, objective=lambda model, x: Doubled.apply(model(x)).sum())
+    for rows in (4, 6, 8, 10):
+        x = torch.ones(rows, 3)
+        torch.testing.assert_close(engine.step(x), 2 * model(x).sum())
+    assert engine.parts.stepper.last_plan.compiled.form.is_symbolic and len(chunks) < 2000

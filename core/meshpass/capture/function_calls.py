@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
 
 from meshpass._torch import (
+    TorchDispatchMode,
     example_size,
     expression,
     real_tensors,
@@ -65,7 +66,8 @@ def call_function(
         metas = [layout.meta(shape) for layout, shape in zip(layouts, shapes, strict=True)]
         with aside(), real_tensors():
             try:
-                results = call(examples := [zeros_like(meta, torch.device("meta")) for meta in metas], True)
+                with _FewOps() if only_on_meta else nullcontext():  # type: ignore[no-untyped-call]
+                    results = call(examples := [zeros_like(meta, torch.device("meta")) for meta in metas], True)
             except Exception:  # It may need real data: numpy, or a kernel of its own.
                 if only_on_meta:
                     raise
@@ -87,6 +89,18 @@ def call_function(
     marked = iter(recording.mark(FunctionCall(name, run, metas, recording.device, key=key), tensors))
     results = tuple(next(marked) if isinstance(entry, torch.Tensor) else entry for entry in _as_tuple(example))
     return results if isinstance(example, tuple) else results[0]
+
+
+class _FewOps(TorchDispatchMode):
+    """Gives up on a call that works in chunks, which would take minutes for a huge size even on the meta device."""
+
+    left = 500
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.left -= 1
+        if self.left < 0:
+            raise RuntimeError("too many ops")
+        return func(*args, **kwargs or {})
 
 
 def _without_symbols(item: Any) -> Any:
