@@ -167,3 +167,10 @@ def test_generating_between_steps_compiles_nothing():
         return len(engine.parts.stepper.plans)
 
     assert simulate(script, 2) == [1, 1]
+
+
+def test_a_job_that_an_engine_already_holds_can_be_verified():
+    model = mlp()
+    optimizer = adam(model)
+    auto.Engine(model, F.cross_entropy, optimizer).step(samples(0, 0))
+    assert auto.verify(model, F.cross_entropy, optimizer, samples(0, 1), {"mesh": {"dp": 2}}).ok

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
@@ -31,13 +31,21 @@ def parts_of(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
 def copy_optimizer(optimizer: optim.Optimizer, memo: dict[int, Any]) -> optim.Optimizer:
     """A deep copy with all of its attributes, which torch's own leaves out. `memo` gives replacements by id.
 
-    A scheduler's wrapper around `step` is left behind, since it would step the original.
+    A scheduler's wrapper around `step` and an Engine's hooks are left behind, since they belong to the original.
     """
     for member in (member for member in members_of(optimizer) if member is not optimizer):
         copy_optimizer(member, memo)
+    for key, hooks in vars(optimizer).items():
+        if key.endswith("state_dict_pre_hooks") or key.endswith("state_dict_post_hooks"):
+            users = OrderedDict((number, hook) for number, hook in hooks.items() if not _is_an_engines(hook))
+            memo.setdefault(id(hooks), users)
     twin = memo[id(optimizer)] = object.__new__(type(optimizer))
     vars(twin).update(deepcopy({key: held for key, held in vars(optimizer).items() if key != "step"}, memo))
     return twin
+
+
+def _is_an_engines(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("meshpass.")
 
 
 class _Shard(PlaceholderParameter):
