@@ -119,7 +119,7 @@ class Parallelized(Trainer):  # type: ignore[misc]
             return result
         if self.args.average_tokens_across_devices and self.model_accepts_loss_kwargs and total is not None:
             loss = loss / shares  # The trainer took it for this rank's part of a global mean.
-        if self._loss_kind == "mean of labels" and count is not None:
+        if self._loss_kind != "own" and count is not None:
             loss = loss.where(count > 0, 0) * (count * shares / self.accelerator.gather(count).sum())
         return (loss, result[1]) if return_outputs else loss
 
