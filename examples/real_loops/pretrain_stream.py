@@ -1,6 +1,8 @@
 """Pretraining from a stream that is split by rank, with Muon for the matrices and AdamW for the rest.
 
 torchrun --nproc-per-node 2 examples/real_loops/pretrain_stream.py --output run    # Run it again to resume.
+
+torch's Muon computes in bfloat16, which takes minutes a step on a CPU that has no instructions for it.
 """
 
 from __future__ import annotations

@@ -120,8 +120,22 @@ class Parallelized(Trainer):  # type: ignore[misc]
         if self.args.average_tokens_across_devices and self.model_accepts_loss_kwargs and total is not None:
             loss = loss / shares  # The trainer took it for this rank's part of a global mean.
         if self._loss_kind != "own" and count is not None:
-            loss = loss.where(count > 0, 0) * (count * shares / self.accelerator.gather(count).sum())
+            loss = self._weighted(loss, count)
         return (loss, result[1]) if return_outputs else loss
+
+    def _weighted(self, loss: torch.Tensor, count: torch.Tensor) -> Any:
+        return loss.where(count > 0, 0) * (
+            count * self.accelerator.num_processes / self.accelerator.gather(count).sum()
+        )
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+        """When it generates, Seq2SeqTrainer takes the model's mean without `compute_loss`."""
+        labels = inputs.get("labels")
+        loss, *rest = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
+        if generates and loss is not None and labels is not None and self._loss_kind != "own":
+            loss = self._weighted(loss, labels.ne(-100).sum().to(loss.device))
+        return loss, *rest
 
     def _kind_of_loss(self, labels: torch.Tensor | None) -> str:
         """Some models, such as T5, take `num_items_in_batch` and ignore it. The compiled step shows what they do."""
