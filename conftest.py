@@ -1,8 +1,10 @@
 import itertools
 import os
+import random
 import re
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from hypothesis import settings
@@ -15,6 +17,13 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers whichever tests ran before it."""
+    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        seed(0)
 
 
 def listed(name):

@@ -44,7 +44,7 @@ def test_overflowing_steps_are_passed_over_and_a_skipped_unscale_is_found():
             program.find("update")[0].set_args(scale=None)
 
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 3))
-    job = model, torch.nn.MSELoss(), torch.optim.AdamW(model.parameters()), (torch.randn(8, 4), 9 * torch.randn(8, 3))
+    job = model, torch.nn.MSELoss(), torch.optim.AdamW(model.parameters()), (torch.randn(8, 4), 90 * torch.randn(8, 3))
     strategy = {"amp": {"dtype": "float16", "level": "o2"}, "sharding": {"stage": 1}}
     report = auto.verify(*job, strategy)
     assert report.ok and report.precision is torch.float16 and "updates were skipped" in str(report), report
