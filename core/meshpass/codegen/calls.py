@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from meshpass._torch import OpOverload
+from meshpass._torch import OpOverload, schema
 from meshpass.ir import Op, Phase, RankProgram
 from meshpass.layout.symbolic import formula_of, is_ragged_size, names_in, sizes_in
 from meshpass.ops import Meta
@@ -180,6 +180,12 @@ class Call:
         """Read other variables."""
         self.args = map_leaves(self.args, Var, replacement)
         self.kwargs = {name: map_leaves(arg, Var, replacement) for name, arg in self.kwargs.items()}
+
+
+def takes_product(call: Call) -> bool:
+    """Whether its operator has the keyword `product`, which it hands to `matrix_product`."""
+    arguments = schema(call.kernel).arguments if call.kernel and call.kernel.namespace != "aten" else ()
+    return any(one.name == "product" and one.kwarg_only for one in arguments)
 
 
 def _vars_in(items: list[Any]) -> Iterator[Var]:

@@ -16,7 +16,7 @@ from meshpass.codegen.calls import RESHAPES, Call, Intrinsic, JobOrder, Memory, 
 from meshpass.codegen.graphs import Graphs, Line
 from meshpass.codegen.lower_kernels import written_by
 from meshpass.ir import Op, Phase
-from meshpass.layout.symbolic import is_ragged_size, sizes_in
+from meshpass.layout.symbolic import SymbolicSize, Symbols, is_unsteady_size, sizes_in
 from meshpass.ops.trace import CHECKED_ONLY_ON_REAL_TENSORS
 
 aten = torch.ops.aten
@@ -53,6 +53,7 @@ class _Job:
     writable: set[Memory] = field(default_factory=set)
     place: Hashable = None
     block: Hashable = None
+    symbols: Symbols | None = None
 
     def end_run(self) -> None:
         members = set(self.run.calls)
@@ -60,7 +61,7 @@ class _Job:
             self.open = [call for call in self.open if call not in members]
             self.done.append(self.run)
         self.done += self.open
-        self.run, self.open, self.put_away, self.writable = Run(), [], 0, set()
+        self.run, self.open, self.put_away, self.writable, self.symbols = Run(), [], 0, set(), None
 
 
 class Cutter:
@@ -92,8 +93,10 @@ class Cutter:
             return False
         if any(type(size.hint) is not int for size in sizes_in([call.args, call.kwargs])):
             return False
-        if any(map(is_ragged_size, sizes_in([var.meta for var in (*call.read, *call.made)]))):
-            return False  # What a back end assumes of a size is checked for the batch's sizes only.
+        if any(map(is_unsteady_size, _sizes_of(call))) or len({size.symbols for size in _sizes_of(call)}) > 1:
+            return False
+        if call.op is not None and call.op.starts_ragged_size:
+            return False
         # A kernel has an effect if it draws numbers, or writes to a tensor that it is given.
         return not call.effect and line.kernel not in CHECKED_ONLY_ON_REAL_TENSORS and self._graphs.takes(line.kernel)
 
@@ -117,9 +120,12 @@ class Cutter:
             job.done.append(call)
         else:
             place, block = None if self._order.single else op.phase, self._blocks.get(op, job.block)
-            if (place, block) != (job.place, job.block) or job.put_away >= _MOST_WAITING:
+            symbols = next((size.symbols for size in _sizes_of(call)), job.symbols)
+            mixes_sizes = job.symbols not in (None, symbols)  # A graph has the batch's sizes, or ragged ones.
+            if (place, block) != (job.place, job.block) or job.put_away >= _MOST_WAITING or mixes_sizes:
                 job.end_run()
                 job.place, job.block = place, block
+            job.symbols = symbols
             if all(var.memory in job.writable for var in written_by(call)):
                 job.run.calls.append(call)
                 job.open.append(call)
@@ -138,6 +144,10 @@ class Cutter:
             other.phase <= op.phase and self._order.finishes_before(other.job, op.job, self._order.repeats(op))
             for other in earlier
         )
+
+
+def _sizes_of(call: Call) -> list[SymbolicSize]:
+    return sizes_in([var.meta for var in (*call.read, *call.made)])
 
 
 def as_line(call: Call, device: torch.device) -> Line | None:

@@ -16,7 +16,7 @@ from meshpass.hooks.backend import CodeBackend, GraphFunction
 from meshpass.hooks.registry import blame
 from meshpass.ir.signature import freeze
 from meshpass.ir.torch_sizes import TorchSizes
-from meshpass.layout.symbolic import SymbolicSize, at, map_sizes, names_in, sizes_in
+from meshpass.layout.symbolic import SymbolicSize, at, evaluate, is_ragged_size, map_sizes, names_in, sizes_in
 from meshpass.ops import Meta, has_strides, strided_copy, zeros_like
 
 
@@ -93,12 +93,27 @@ class Graph:
             with blame(self._plugin, f"compiling {self._where}"), torch.no_grad():
                 sizes = TorchSizes(self._symbols[0].symbols) if self._symbols else None
                 function = self._backend.compile(self._recipe.as_module(), self._examples(sizes))
-                if sizes is not None:
-                    sizes.commit()
                 if not callable(function):
                     raise CompileError(f"It returned {function!r}, which is not a function.")
+                if sizes is not None and is_ragged_size(self._symbols[0]):
+                    function = self._where_it_holds(function, sizes.conditions())
+                elif sizes is not None:
+                    sizes.commit()
             self._function = function
         return self._function
+
+    def _where_it_holds(self, function: GraphFunction, conditions: list[Any]) -> GraphFunction:
+        """Ragged sizes choose no program. Where they are not as the back end assumed, the kernels run one by one."""
+        plain, names = self._recipe.as_module(), list(map(repr, self._symbols))
+
+        def run(inputs: list[Any]) -> Sequence[torch.Tensor]:
+            values = dict(zip(names, inputs[-len(names) :], strict=True))
+            if min(values.values()) > 1 and all(evaluate(condition, values) for condition in conditions):
+                return function(inputs)
+            metas = self._metas_for(inputs)
+            return [strided_copy(tensor, meta.stride) for tensor, meta in zip(plain(*inputs), metas, strict=True)]
+
+        return run
 
     def _examples(self, sizes: TorchSizes | None) -> list[Any]:
         if sizes is None:

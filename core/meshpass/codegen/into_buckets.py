@@ -13,7 +13,7 @@ from meshpass.ops import Meta
 
 aten = torch.ops.aten
 
-_TAKES_OUT = (aten.mm.default, aten.add.Tensor, aten.sum.dim_IntList)
+_TAKES_OUT = (aten.mm.default, aten.add.Tensor, aten.mul.Tensor, aten.sum.dim_IntList)
 
 
 def write_into_buckets(calls: list[Call], device: torch.device) -> list[Call]:

@@ -14,7 +14,7 @@ from meshpass.codegen.calls import Call, Intrinsic, Memory, Text, Var, map_leave
 from meshpass.distributed.collectives import identity
 from meshpass.errors import CompileError
 from meshpass.ir import Op, Value
-from meshpass.ir.signature import name_arguments, written_arguments
+from meshpass.ir.signature import call_arguments, name_arguments, written_arguments
 from meshpass.layout import DistAttr, Partial, Shape, local_shape, typical
 from meshpass.layout.symbolic import is_ragged_size, sizes_in
 from meshpass.ops import Meta, Slot, Step, Trace, UntraceableError, dense_in_order, trace
@@ -68,6 +68,11 @@ class KernelLowering:
 
     def forward(self, op: Op, operands: list[Var]) -> list[Var]:
         """The variables of the results of a torch op or an autograd function."""
+        if op.target is not None and op.starts_ragged_size:
+            args, kwargs = call_arguments(op.target, op.args_with(operands))
+            results = [self.dense(value) for value in op.results]
+            self.calls.append(Call(op.target, args, kwargs, results[0] if len(results) == 1 else [*results], op))
+            return results
         shapes = [value.local_shape(self.rank) for value in op.results]
         self._ragged_operands[op] = [var for var in operands if any(map(is_ragged_size, var.tensor.shape))]
         local = zip((*op.operands, *op.results), (*(var.tensor.shape for var in operands), *shapes), strict=True)
@@ -135,10 +140,10 @@ class KernelLowering:
     def _trace(self, op: Op, args: dict[str, Any], operands: list[Var]) -> Trace | None:
         if op.target is None or op.target in self._eager:
             return None
+        metas = [var.tensor for var in operands]
+        is_proportional = bool(sizes_in(metas)) and _splits_along_symbolic_dims(op)
         try:
-            return trace(
-                op.target, args, [var.tensor for var in operands], op.differentiated, self.device, op.record.backward
-            )
+            return trace(op.target, args, metas, op.differentiated, self.device, op.record.backward, is_proportional)
         except UntraceableError:
             return None
 
@@ -226,6 +231,17 @@ class KernelLowering:
             for var in written_by(call):
                 var.memory.mutated = True
             self.calls.append(call)
+
+
+def _splits_along_symbolic_dims(op: Op) -> bool:
+    if sizes_in([argument for name, argument in op.args.items() if name != op.record.shape_argument]):
+        return False
+    if op.record.is_pointwise or op.record.rearranges:
+        return True
+    if (rule := op.record.rule and op.record.rule(op)) is None:
+        return False
+    factors = (factor for tensor in (*rule.operands, *rule.results) for dim in tensor for factor in dim)
+    return all(name is not None or type(size) is int for name, size in factors)
 
 
 def written_by(call: Call) -> list[Var]:

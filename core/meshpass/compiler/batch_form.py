@@ -30,6 +30,7 @@ class BatchForm:
         in_any_order: the micro-batches add up exactly, so it does not matter which samples make up each.
         fewest: if the shapes are those of a rank's own share, the samples of the smallest share.
         is_as_joined: a share was captured as if it had several samples.
+        can_be_dealt: the result is the same for the samples in any order.
         compiled_for: the samples of the batch at hand.
     """
 
@@ -42,6 +43,7 @@ class BatchForm:
     in_any_order: bool = True
     compiled_for: int = 0
     is_as_joined: bool = True
+    can_be_dealt: bool = False
 
     @property
     def samples(self) -> Any:

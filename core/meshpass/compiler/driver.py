@@ -37,11 +37,12 @@ from meshpass.compiler.micro_batches import ExactSplit, as_averaged, as_one_micr
 from meshpass.compiler.partition import RankClass
 from meshpass.compiler.pass_runner import Passes, settle
 from meshpass.compiler.sample_flow import SampleFlow
+from meshpass.compiler.sample_order import takes_any_order
 from meshpass.compiler.shares import compute_shares_apart, require_alike_across_shares
 from meshpass.compiler.update import append_update, expand_grad_norm
 from meshpass.errors import CaptureError, CompileError, StrategyError
 from meshpass.hooks import BATCH_AXIS, Context, Strategy, data_axes_of, records_of
-from meshpass.ir import Op, OpDist, Program, RankProgram, verify
+from meshpass.ir import Op, OpDist, Program, RankProgram, Value, verify
 from meshpass.layout import DistAttr, ProcessMesh, Shape, Shard, typical
 from meshpass.ops import RuleTable
 
@@ -146,11 +147,15 @@ def compile_step(request: Request) -> Compiled:
     has_branches = bool(whole.source.export.recording.branches)
     context = Context(strategy, rules, request.device, compiled.notes, compiled.decisions, has_branches)
     compiled.context = context
+    if request.fewest is None and not any(tensor.is_meta for tensor in batch.tensors):
+        context = replace(context, batch=batch.tensors)
     is_part = any(key.startswith(CALLEE) for key in batch.constants)
     history = compiled.history = History(request.record_passes)
     passes = Passes(context, history)
     compiled.passes = passes.names
     compiled.alone, compiled.lent = _prepare(request, whole, passes)
+    if request.fewest is None and data_ranks * steps > 1:
+        form.can_be_dealt = takes_any_order(whole.program, rules, _samples_of(whole.program, batch))
     build = _micro_batch_builder(request, whole, passes, compiled)
     # What a later segment must do as the first did: where states are stored and how sums lie.
     layouts: dict[str, DistAttr] = {}
@@ -230,7 +235,7 @@ def _prepare(request: Request, captured: Captured, passes: Passes) -> tuple[Op |
     aliases = {name: entry.aliases for name, entry in request.capturer.subject.tensors.items()}
     strict = request.task == "train" and _HAS_TRAINED not in request.decisions
     apply_annotations(captured, request.strategy.annotate, aliases, strict)
-    samples = [entry.value for entry, rows in zip(program.inputs, request.batch.per_sample, strict=True) if rows]
+    samples = _samples_of(program, request.batch)
     is_cut = strategy.accumulate_steps > 1 or any(program.mesh.size(axis) > 1 for axis in program.data_axes)
     follow_samples_through(program, passes.context.rules, samples, is_cut, request.device, request.fewest is not None)
     if request.strategy.rng == "exact":
@@ -248,6 +253,10 @@ def _prepare(request: Request, captured: Captured, passes: Passes) -> tuple[Op |
     if request.fewest is None:
         return None, None
     return compute_shares_apart(program, rules, samples, batch.has_only_samples, request.averages), None
+
+
+def _samples_of(program: Program, batch: Batch) -> list[Value]:
+    return [entry.value for entry, rows in zip(program.inputs, batch.per_sample, strict=True) if rows]
 
 
 def _with_requested_sections(strategy: Strategy, captured: Captured, warnings: list[str]) -> Strategy:

@@ -12,6 +12,7 @@ import torch
 from meshpass.capture import Batch
 from meshpass.compiler import Compiled
 from meshpass.compiler.batch_form import StepSizes
+from meshpass.engine.dealing import deal
 from meshpass.ir import Input, Phase
 from meshpass.layout import chunk
 
@@ -39,6 +40,14 @@ class Feed:
         self._counts = [program.mesh.size(axis) for axis in axes]
         self._position = [program.mesh.index(rank, axis) for axis in axes]
         self._share = self._rows(sizes.samples, self._position)
+        self._work = program.sample_work if self._form.can_be_dealt else None
+
+    @cached_property
+    def _hands(self) -> list[int]:
+        """How many samples each rank takes of each micro-batch, in the order of the batch."""
+        positions = list(product(*map(range, self._counts)))
+        runs = (self._rows(size, position) for cuts in self.sizes.cuts for size in cuts for position in positions)
+        return [stop - start for start, stop in runs]
 
     @cached_property
     def takes_shares(self) -> bool:
@@ -68,7 +77,9 @@ class Feed:
     def inputs(self, batch: Batch, local: bool) -> Iterator[Inputs]:
         """For each segment, this rank's inputs, from the global batch or from this rank's share."""
         first_row = self._share[0] if local else 0
-        position = first_row
+        position, order = first_row, None
+        if self._work is not None and not local and max(self._hands) > 1:
+            order = torch.tensor(deal(self._work(batch.tensors).tolist(), self._hands))
 
         def tensors(entries: Sequence[Input], start: int, stop: int) -> dict[str, Any]:
             made = {}
@@ -78,7 +89,8 @@ class Feed:
                 else:
                     tensor = batch.tensors[entry.position].detach()
                     if self._form.per_sample[entry.position]:
-                        tensor = tensor[start - first_row : stop - first_row]
+                        rows = slice(start - first_row, stop - first_row)
+                        tensor = tensor[rows if order is None else order[rows]]
                 made[f"input:{entry.value.name}"] = to_device(tensor, self._device)
             return made
 

@@ -28,6 +28,7 @@ class Context:
             namespaced keys. A pass that decides where states live follows them, so that another batch
             shape or mode moves nothing. Replace an entry; never change one in place.
         has_branches: the model branches on data. The program has one path, which may be a wrong guess.
+        batch: the tensors of the batch at hand, if every rank has them. Decide by them only what changes the speed.
     """
 
     strategy: Strategy
@@ -36,6 +37,7 @@ class Context:
     notes: list[str] = field(default_factory=list)
     decisions: dict[str, Any] = field(default_factory=dict)
     has_branches: bool = False
+    batch: Sequence[torch.Tensor] = ()
 
     def note(self, text: str) -> None:
         """Add a line to the plan's summary."""

@@ -3,10 +3,14 @@
 POINTS: dict[str, dict[str, str]] = {
     "capture": {},
     "forward": {
+        "weights split": "Annotations say which weights are split, and the model's ops are still as captured.",
+        "ops fused": "Runs of ops that have a better kernel together have been replaced.",
         "layouts asked": "Annotations say which weights and values are split, and ops are in their parallel form.",
         "precision chosen": "Casts are in place, and every value has its final dtype.",
         "regions marked": "Ops that are to be recomputed carry their tag.",
         "stages assigned": "Every op that belongs to a pipeline stage has its mesh.",
+        "positions split": "Each rank has its own positions of a sample, if those are split at all.",
+        "rows chosen": "Rows that cannot reach the loss have been dropped, so sizes may be ragged.",
     },
     "step": {
         "gradients formed": "Backward gives each gradient in the dtype and layout in which it is reduced.",

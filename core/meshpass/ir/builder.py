@@ -13,7 +13,7 @@ from meshpass._torch import OpOverload
 from meshpass.errors import CompileError
 from meshpass.ir.op import Op, OpDist, Origin, Phase, Role, Value
 from meshpass.ir.program import Input, Program, State
-from meshpass.ir.signature import infer_results, kind_of, name_arguments
+from meshpass.ir.signature import infer_results, kind_of, name_arguments, typical_results
 from meshpass.layout import DistAttr, Placement, ProcessMesh, Shape
 
 ResultType = tuple[Shape, torch.dtype | None, DistAttr | None]
@@ -150,6 +150,13 @@ class Builder:
         """Leave one. `shape` is the global shape. What a rank has beyond its shard of that is dropped."""
         return self._edge("from_local", value, placements, shape)
 
+    def ragged_call(self, target: OpOverload, shapes: Sequence[Shape], /, *args: Any) -> Op:
+        """Insert a torch op whose results have these shapes, which may be ragged. Its fake gives only the dtypes."""
+        named = name_arguments(target, args, {})
+        dtypes = [dtype for _, dtype in typical_results(target, named)]
+        results = [(shape, dtype, None) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        return self.create(kind_of(target), results, None, target, **named)
+
     def _edge(self, kind: str, value: Value, placements: Mapping[str, Placement], shape: Shape) -> Value:
         if not placements:
             return value
@@ -230,7 +237,7 @@ class Cloner:
         copy.micro_batches, copy.needs_whole_update = source.micro_batches, source.needs_whole_update
         copy.whole_parameters = source.whole_parameters
         copy.records, copy.data_axes = source.records, source.data_axes
-        copy.position_axes = source.position_axes
+        copy.position_axes, copy.sample_work = source.position_axes, source.sample_work
 
     def state(self, state: State) -> Value:
         """Add a copy of `state`, and return its value."""

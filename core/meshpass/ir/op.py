@@ -15,6 +15,7 @@ from meshpass._torch import OpOverload
 from meshpass.errors import CompileError
 from meshpass.ir.record import BUILTIN_RECORDS, OpRecord
 from meshpass.layout import DistAttr, ProcessMesh, Shape, local_shape, typical
+from meshpass.layout.symbolic import is_ragged_size, names_in, sizes_in
 
 
 class Role(IntEnum):
@@ -192,6 +193,12 @@ class Op:
     def is_random(self) -> bool:
         """Whether the op may draw random numbers. The tag `random.key` then says which."""
         return self.record.is_random and self._args.get("dropout_p", self._args.get("dropout")) != 0
+
+    @property
+    def starts_ragged_size(self) -> bool:
+        """Whether a result has a ragged size that no operand has, so that only running the op can tell it."""
+        made = [size for value in self.results for size in value.shape if is_ragged_size(size)]
+        return bool(made) and not names_in(made) <= names_in(sizes_in([value.shape for value in self.operands]))
 
     @property
     def record(self) -> OpRecord:

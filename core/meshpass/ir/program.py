@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from meshpass.ir.printer import format_program
 from meshpass.ir.record import BUILTIN_RECORDS, OpTable
 from meshpass.ir.signature import written_arguments
 from meshpass.layout import BATCH_AXIS, DistAttr, ProcessMesh, Shape
-from meshpass.layout.symbolic import RAGGED, Symbols
+from meshpass.layout.symbolic import RAGGED, STEADY, Symbols
 
 DEFAULT_DATA_AXES: tuple[str, ...] = (BATCH_AXIS,)
 
@@ -77,6 +77,8 @@ class Program:
         records: what is known of each kind of op, the plugins' included.
         data_axes: the mesh axes that the batch is split over, first cut first.
         position_axes: those that a forward pass has split each sample over. Weights are replicated along them too.
+        sample_work: from the tensors of a global batch, a number for the work of each sample. If a pass sets it and the
+            order of the samples changes nothing, they are dealt so that ranks and micro-batches get equal work.
     """
 
     def __init__(self, mesh: ProcessMesh) -> None:
@@ -88,6 +90,7 @@ class Program:
         self.whole_parameters: frozenset[str] = frozenset()
         self.records, self.data_axes = BUILTIN_RECORDS, DEFAULT_DATA_AXES
         self.position_axes: tuple[str, ...] = ()
+        self.sample_work: Callable[[Sequence[torch.Tensor]], torch.Tensor] | None = None
         self.values_made = 0
         self._ragged: Symbols | None = None
         # A ring through one sentinel makes insertion and removal O(1).
@@ -128,14 +131,14 @@ class Program:
         self.values_made += 1
         return Value(str(self.values_made), tuple(shape), dtype, dist)
 
-    def ragged(self, name: str, usual: int) -> Any:
+    def ragged(self, name: str, usual: int, is_steady: bool = False) -> Any:
         """A size for a per-rank region that each tensor has for itself, and that may be 0. Costs go by `usual`.
 
-        The tensors of one op agree in it. It starts at a `to_local` or an `exchange`, and ends at an `exchange` or a
-        `from_local`.
+        The tensors of one op agree in it. It starts at a `to_local`, an `exchange` or an op without a gradient, such
+        as `nonzero`. If all tensors of a micro-batch agree in it, it `is_steady`, and a code back end can take them.
         """
         symbols = self._ragged = self._ragged or Symbols()
-        size = symbols.new(f"{RAGGED}{name}_{usual}", usual)
+        size = symbols.new(f"{STEADY if is_steady else RAGGED}{name}_{usual}", usual)
         symbols.choose_probes()
         return size
 

@@ -45,6 +45,9 @@ class OpRecord:
         adds: it gives the sum or the difference of `self` and `other`.
         gives_positions: a result numbers elements of its operand, as `argmax` does.
         picks: gives each operand that numbers entries along a dim, with the size of that dim.
+        ignores: gives operands, each with a number. Where one has that number, its row of the results is zero, or adds
+            nothing to them, whatever the other operands hold: a loss's `target` and `ignore_index`.
+        keeps_dtype: the arguments that amp leaves as they are, whatever the op's precision.
         splits_backward: the gradient of a weight is worth an op of its own, which a schedule may put off.
         shape_argument: the argument that spells out the result's shape, and must follow it when the op is split.
         transpose: for the core's own linear ops; gives the kind and the arguments of the op that is its backward.
@@ -73,6 +76,8 @@ class OpRecord:
     transpose: Callable[[Any], tuple[str, dict[str, Any]]] | None = None
     spans_meshes: bool = False
     keep_samples: Callable[[Any, Any], Any] | None = None
+    ignores: Callable[[Any], Sequence[tuple[Any, int]]] | None = None
+    keeps_dtype: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "low", "full", "follow"):

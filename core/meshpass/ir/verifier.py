@@ -51,6 +51,8 @@ def _flow_problem(op: Op, phases: dict[Value, Phase]) -> str | None:
 def _type_problem(op: Op) -> str | None:
     declared = [(value.shape, value.dtype) for value in op.results]
     if op.target is not None:
+        if op.starts_ragged_size:
+            return None
         try:
             inferred = typical_results(op.target, op.args)
         except Exception as error:

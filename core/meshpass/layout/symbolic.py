@@ -19,6 +19,7 @@ Values = Mapping[str, int]
 """The value of each symbol, by name."""
 
 RAGGED = "ragged_"
+STEADY = f"{RAGGED}steady_"
 
 _PROBES, _TRIES = 12, 400
 
@@ -376,3 +377,8 @@ def common_divisor(left: Any, right: Any) -> Any:
 def is_ragged_size(size: Any) -> bool:
     """Whether it comes from `Program.ragged`, and so is known only to the tensors that have it."""
     return isinstance(size, SymbolicSize) and any(name.startswith(RAGGED) for name in names_in([size]))
+
+
+def is_unsteady_size(size: Any) -> bool:
+    """Whether it is ragged, and two tensors of one micro-batch may differ in it."""
+    return is_ragged_size(size) and not all(name.startswith(STEADY) for name in names_in([size]))

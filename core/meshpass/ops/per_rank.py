@@ -17,8 +17,9 @@ EDGES = ("to_local", "from_local")
 
 
 def _edge_rule(op: Op) -> Rule:
-    """Other axes may split any dim that the region's own do not."""
+    """Other axes may split any dim that the region's own do not, and that does not become ragged here."""
     cut = [placement.dim for placement in op["placements"].values() if isinstance(placement, Shard)]
+    cut += [dim for dim, size in enumerate(op.result.shape) if size != op["value"].shape[dim]]
     labels = labels_except(len(op.result.shape), cut)
     return Rule.of(op, [labels], [labels], linear=[{0}])
 

@@ -62,6 +62,10 @@ def _classes(op: Op) -> list[tuple[Value, int]]:
     return [(op["target"], op["self"].shape[1])] if is_numbered else []
 
 
+def _ignored(op: Op) -> list[tuple[Value, int]]:
+    return [] if op["target"].is_differentiable else [(op["target"], op["ignore_index"])]
+
+
 RECORDS = [
     *for_aten("sum", partial(reduction, combine="sum"), precision="full"),
     *for_aten("mean", decompose=sums.mean, precision="full"),
@@ -76,7 +80,12 @@ RECORDS = [
     *for_aten("nansum nanmean trace dist cdist pdist pairwise_distance cross_entropy", precision="full"),
     *for_aten(ELEMENTWISE_LOSSES, elementwise_loss, decompose=sums.elementwise_loss, precision="full"),
     *for_aten(
-        CLASSIFICATION_LOSSES, classification_loss, decompose=sums.classification_loss, precision="full", picks=_classes
+        CLASSIFICATION_LOSSES,
+        classification_loss,
+        decompose=sums.classification_loss,
+        precision="full",
+        picks=_classes,
+        ignores=_ignored,
     ),
     *for_aten("nll_loss_forward", is_lookup=True),
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar
@@ -23,6 +23,7 @@ from meshpass.ir import map_values
 from meshpass.ir.record import Backward
 from meshpass.ir.shape_cache import ShapeCache
 from meshpass.ir.signature import call_arguments, freeze
+from meshpass.ir.stand_in_sizes import StandInSizes
 from meshpass.ir.torch_sizes import TorchSizes
 from meshpass.layout import Shape
 from meshpass.layout.symbolic import sizes_in
@@ -33,6 +34,9 @@ _ONE_GRADIENT_LAYOUT = {torch.ops.aten._scaled_dot_product_cudnn_attention.defau
 
 CHECKED_ONLY_ON_REAL_TENSORS = {torch.ops.aten.one_hot.default}
 """Under a trace these take another way, which accepts any value. So they stay one call."""
+
+
+Sizes = TorchSizes | StandInSizes
 
 
 class UntraceableError(Exception):
@@ -100,7 +104,7 @@ class BackwardTrace:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, sizes: TorchSizes | None, inherited: _Recorder | None = None) -> None:
+    def __init__(self, sizes: Sizes | None, inherited: _Recorder | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self._number = sizes.from_torch if sizes else lambda number: number
@@ -155,7 +159,7 @@ def _fake_mode() -> FakeTensorMode:
 
 
 @contextmanager
-def _faking(sizes: TorchSizes | None) -> Iterator[None]:
+def _faking(sizes: Sizes | None) -> Iterator[None]:
     try:
         with sizes.mode if sizes else _fake_mode(), torch.enable_grad(), quiet_fakes():
             yield
@@ -179,10 +183,16 @@ class Trace:
         differentiated: tuple[int, ...],
         device: torch.device,
         backward: Backward | None = None,
+        is_proportional: bool = False,
     ) -> None:
         self._device = device
         symbolic = sizes_in([dict(args), *metas])
-        self._sizes = sizes = TorchSizes(symbolic[0].symbols) if symbolic else None
+        sizes: Sizes | None = None
+        if symbolic and is_proportional:
+            sizes = StandInSizes(_fake_mode(), [dict(args), [(meta.shape, meta.stride) for meta in metas]])
+        elif symbolic:
+            sizes = TorchSizes(symbolic[0].symbols)
+        self._sizes = sizes
         self._recorder, self.is_symbolic = _Recorder(sizes), sizes is not None
         self._backwards: dict[Hashable, BackwardTrace] = {}
         with _faking(sizes):
@@ -245,10 +255,20 @@ def trace(
     differentiated: tuple[int, ...],
     device: torch.device,
     backward: Backward | None = None,
+    is_proportional: bool = False,
 ) -> Trace:
-    """The trace of `target`, with tensors like `metas` in the places of the values in `args`. Cached."""
+    """The trace of `target`, with tensors like `metas` in the places of the values in `args`. Cached.
+
+    The op `is_proportional` if it could be split along each of its symbolic dims.
+    """
     if "device" in args:
         args = {**args, "device": device}
     static = freeze({name: map_values(arg, lambda _: Ellipsis) for name, arg in args.items()})
     key = (target, static, tuple(metas), differentiated, device, backward, torch.get_default_dtype())
-    return _traces.get(key, lambda: Trace(target, args, metas, differentiated, device, backward))
+
+    def make() -> Trace:
+        with suppress(UntraceableError) if is_proportional else nullcontext():
+            return Trace(target, args, metas, differentiated, device, backward, is_proportional)
+        return Trace(target, args, metas, differentiated, device, backward)
+
+    return _traces.get(key, make)

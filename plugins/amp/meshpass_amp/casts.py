@@ -85,7 +85,8 @@ class _Caster:
                 result.dtype = dtype
 
     def _operand_dtypes(self, op: Op, precision: Precision) -> list[torch.dtype | None]:
-        floats = [value for value in op.operands if value.dtype in CASTABLE]
+        kept = [op[name] for name in op.record.keeps_dtype]
+        floats = [value for value in op.operands if value.dtype in CASTABLE and value not in kept]
         if precision is Precision.AS_CAPTURED or not floats:
             return [self._captured[value] for value in op.operands]
         if precision is not Precision.FOLLOW:

@@ -35,7 +35,7 @@ class SplitPositions(PrePass):
     name = "context"
     symbolic_sizes = True
     after = ("stages assigned",)
-    before = ("expert",)
+    before = ("positions split",)
 
     mode: str
 

@@ -31,6 +31,11 @@ def _emulated_dtypes() -> frozenset[torch.dtype]:
     return frozenset(dtype for dtype, units in _UNITS.items() if not any(map(capabilities.get, units)))
 
 
+def is_emulated(dtype: torch.dtype) -> bool:
+    """Whether it is a half precision that this CPU has no units for."""
+    return dtype in _emulated_dtypes()
+
+
 class WidenSlowKernels(KernelPass):
     """Puts casts around each matrix kernel that this CPU has no units for."""
 
@@ -43,7 +48,7 @@ class WidenSlowKernels(KernelPass):
 
 
 def _is_slow(call: Call) -> bool:
-    return call.name in _MATRIX_KERNELS and call.read[0].tensor.dtype in _emulated_dtypes()
+    return call.name in _MATRIX_KERNELS and is_emulated(call.read[0].tensor.dtype)
 
 
 def _widened(call: Call) -> list[Call]:

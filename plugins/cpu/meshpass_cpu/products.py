@@ -14,7 +14,16 @@ from typing import Any
 import torch
 
 from meshpass.plugin import Context, OpRecord, Shape, typical
-from meshpass.plugin.kernels import Intrinsic, KernelPass, KernelProgram, OpOverload, onednn_linear
+from meshpass.plugin.kernels import (
+    Intrinsic,
+    KernelPass,
+    KernelProgram,
+    OpOverload,
+    matrix_product,
+    onednn_linear,
+    takes_product,
+)
+from meshpass_cpu.half_kernels import is_emulated
 
 aten = torch.ops.aten
 
@@ -46,6 +55,8 @@ class FasterProducts(KernelPass):
 
     def apply(self, program: KernelProgram, context: Context) -> None:
         for call in program.calls:
+            if takes_product(call) and program.device.type == "cpu":
+                call.kwargs["product"] = "meshpass::best_product"
             biased = call.function is aten.addmm.default and not call.kwargs
             accumulates = call.function is Intrinsic.ACCUMULATE_PRODUCT
             if call.function is aten.mm.default or biased or accumulates:
@@ -73,6 +84,16 @@ def product(
     return out
 
 
+def best_product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor, adds: bool) -> None:
+    """For operators that loop over products themselves, where no pass sees each one."""
+    if is_emulated(left.dtype):
+        left, right = left.float(), right.float()
+    if pays(tuple(left.shape), tuple(right.shape), left.dtype, left.device):
+        product(left, right, out, adds)
+    else:
+        matrix_product("")(left, right, out, adds)
+
+
 def biased_product(bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """`bias + left @ right`, for a bias of one row."""
     return onednn_linear(left.contiguous(), _as_weight(right), bias.contiguous())
@@ -90,6 +111,8 @@ _LIBRARY = torch.library.Library("meshpass", "FRAGMENT")
 _MM = _as_operator("mm(Tensor left, Tensor right) -> Tensor", product)
 _MM_INTO = _as_operator("mm_into(Tensor left, Tensor right, *, Tensor(a!) out) -> Tensor(a!)", product)
 _ADDMM = _as_operator("addmm(Tensor bias, Tensor left, Tensor right) -> Tensor", biased_product)
+_LIBRARY.define("best_product(Tensor left, Tensor right, Tensor(a!) out, bool adds) -> ()")
+_LIBRARY.impl("best_product", best_product, "CPU")
 
 
 def _flops(operands: Sequence[Shape], _results: Sequence[Shape], args: Mapping[str, Any]) -> float:

@@ -17,7 +17,7 @@ class SpreadExperts(PrePass):
 
     name = "expert"
     symbolic_sizes = True
-    after = ("stages assigned",)
+    after = ("rows chosen",)
 
     def apply(self, program: Program, context: Context) -> None:
         if AXIS not in program.mesh.dim_names:

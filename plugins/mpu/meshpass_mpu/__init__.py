@@ -1,10 +1,8 @@
 """Tensor and sequence parallelism along the mesh axis `mp`. Use it as `import meshpass_mpu as mpu`."""
 
-from collections.abc import Callable, Mapping
-
 from pydantic import Field
 
-from meshpass.plugin import Choice, Op, Outline, PrePass, ReshardFunction, Rule, Section, Strategy, hookimpl
+from meshpass.plugin import Choice, OpRecord, Outline, PrePass, ReshardFunction, Section, Strategy, hookimpl
 from meshpass_mpu.choices import choices
 from meshpass_mpu.layers import (
     ColumnParallelLinear,
@@ -18,7 +16,8 @@ from meshpass_mpu.layers import (
 from meshpass_mpu.report import ReportWholeWeights
 from meshpass_mpu.sequence import ScatterSums
 from meshpass_mpu.split_model import SplitModel
-from meshpass_mpu.vocabulary_ops import RULES
+from meshpass_mpu.vocabulary import SplitLosses
+from meshpass_mpu.vocabulary_ops import RECORDS
 from meshpass_mpu.weight_gradients import DelayWeightGradients
 
 __all__ = [
@@ -59,7 +58,7 @@ def meshpass_choices(outline: Outline) -> list[Choice]:
 def meshpass_pre_passes(strategy: Strategy) -> list[PrePass]:
     section = strategy.mpu
     splitter = SplitModel(tuple(section.include), tuple(section.exclude), section.sequence_parallel)
-    return [splitter, ReportWholeWeights(splitter.reasons), DelayWeightGradients()]
+    return [splitter, SplitLosses(splitter.logits), ReportWholeWeights(splitter.reasons), DelayWeightGradients()]
 
 
 @hookimpl
@@ -68,5 +67,5 @@ def meshpass_reshard_functions(strategy: Strategy) -> list[ReshardFunction]:
 
 
 @hookimpl
-def meshpass_sharding_rules() -> Mapping[str, Callable[[Op], Rule]]:
-    return RULES
+def meshpass_ops() -> dict[str, OpRecord]:
+    return RECORDS

@@ -10,7 +10,7 @@ from meshpass_mpu.graph import AXIS, ROUTED, Graph, Projection, asked_of
 from meshpass_mpu.regions import NotSplittableError, Region, region_ending_at
 from meshpass_mpu.report import any_layer, describe_whole
 from meshpass_mpu.sequence import split_sequence
-from meshpass_mpu.vocabulary import split_embedding, split_losses
+from meshpass_mpu.vocabulary import split_embedding
 from meshpass_mpu.weights import Weights
 
 _HEAD_WIDENING = 4
@@ -23,16 +23,18 @@ class SplitModel(PrePass):
 
     Attributes:
         reasons: filled with why each parameter, by name, was not split.
+        logits: filled with the results of the split heads.
     """
 
     name = "mpu"
     symbolic_sizes = True
-    before = ("layouts asked",)
+    before = ("weights split",)
 
     include: tuple[str, ...]
     exclude: tuple[str, ...]
     sequence_parallel: bool
     reasons: dict[str, str] = field(default_factory=dict)
+    logits: dict[Value, Shard] = field(default_factory=dict)
 
     def apply(self, program: Program, context: Context) -> None:
         if AXIS not in program.mesh.dim_names:
@@ -46,10 +48,9 @@ class SplitModel(PrePass):
         if graph.ranks == 1:
             return
         splitter.split_regions()
-        logits = splitter.split_heads()
+        self.logits.update(splitter.split_heads())
         splitter.explain_the_rest()
         splitter.split_embeddings()
-        split_losses(graph, logits, context)
         if self.sequence_parallel:
             split_sequence(graph, splitter.columns, splitter.partial_sums, context)
         self._require_a_split(graph)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 
-from meshpass.plugin import Builder, Context, Op, Shard, Value
+from meshpass.plugin import Builder, Context, Op, PrePass, Program, Shard, Value
 from meshpass_mpu import vocabulary_ops
 from meshpass_mpu.graph import Graph
 
@@ -28,7 +29,24 @@ def split_embedding(graph: Graph, op: Op) -> Value:
     return rows
 
 
-def split_losses(graph: Graph, logits: Mapping[Value, Shard], context: Context) -> None:
+@dataclass(frozen=True)
+class SplitLosses(PrePass):
+    """It waits until other passes have had their chance to fuse a head with its loss."""
+
+    name = "mpu.losses"
+    symbolic_sizes = True
+    after = ("ops fused",)
+    before = ("layouts asked",)
+
+    logits: dict[Value, Shard]
+
+    def apply(self, program: Program, context: Context) -> None:
+        if left := {value: shard for value, shard in self.logits.items() if value.users}:
+            _split_losses(Graph(program, context.rules), left, context)
+        self.logits.clear()
+
+
+def _split_losses(graph: Graph, logits: Mapping[Value, Shard], context: Context) -> None:
     """Rewrite each cross-entropy that the split `logits` reach, and note what else will gather them."""
     shards = graph.follow(logits, graph.ranks)
     for op in graph.program.find("aten.cross_entropy_loss", *_LIKELIHOODS):

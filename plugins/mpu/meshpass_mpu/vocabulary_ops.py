@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshpass.plugin import Op, Rule
+from meshpass.plugin import Op, OpRecord, Rule, Value
 
 _library = torch.library.Library("meshpass_mpu", "DEF")
 
@@ -115,8 +115,14 @@ def _terms_rule(op: Op) -> Rule:
     return Rule.of(op, ["nv...", "n...", target, "v", "v"], ["n_..."])
 
 
-RULES: dict[str, Callable[[Op], Rule]] = {
-    "meshpass_mpu.embedding": lambda op: Rule.of(op, ["ve", "...", "v"], ["...e"]),
-    "meshpass_mpu.cross_entropy_terms": _terms_rule,
-    "meshpass_mpu.cross_entropy_from": lambda op: Rule.of(op, ["n_..."], ["n..."]),
+def _ignored(op: Op) -> list[tuple[Value, int]]:
+    """The sum of exponentials of such a row is not zero, but counts for nothing in `cross_entropy_from`."""
+    return [] if op["target"].is_differentiable else [(op["target"], op["ignore_index"])]
+
+
+RECORDS = {
+    "meshpass_mpu.embedding": OpRecord(lambda op: Rule.of(op, ["ve", "...", "v"], ["...e"])),
+    "meshpass_mpu.cross_entropy_terms": OpRecord(_terms_rule, ignores=_ignored),
+    "meshpass_mpu.cross_entropy_from": OpRecord(lambda op: Rule.of(op, ["n_..."], ["n..."])),
 }
+RULES = {kind: record.rule for kind, record in RECORDS.items()}

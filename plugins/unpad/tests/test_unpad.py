@@ -1,0 +1,141 @@
+"""Dropping dead rows, against plain PyTorch."""
+
+import pytest
+import torch
+from padded_models import ATTENTIONS, LOSSES, WIDTH, Model, job, padded_batch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import meshpass_unpad
+from meshpass import auto
+from meshpass.testing import assert_equals_reference, only_plugins, simulate
+
+ASKED = {"unpad": {}}
+WITHOUT_KERNEL = ("added", "filled", "biased")
+
+
+@pytest.fixture(autouse=True)
+def alone():
+    with only_plugins(unpad=meshpass_unpad):
+        yield
+
+
+def unpacked_products(plan):
+    return [op.origin.module for op in plan.global_program.find("aten.linear") if "ragged" not in str(op.result.shape)]
+
+
+class Rows(TorchDispatchMode):
+    """Notes the rows of each product that has `columns` results."""
+
+    def __init__(self, columns):
+        super().__init__()
+        self.columns, self.rows = columns, []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.ops.aten.addmm.default and result.shape[1] == self.columns:
+            self.rows.append(len(result))
+        return result
+
+
+def rows_computed(batch, strategy=ASKED, columns=12, **settings):
+    engine = auto.Engine(*job(**settings)(), strategy=strategy)
+    engine.step(batch)
+    with Rows(columns) as seen:
+        engine.step(batch)
+    return seen.rows
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_each_attention_with_padding_on_either_side(attention):
+    batches = [padded_batch(seed, 5, side=side) for seed, side in enumerate(("right", "left", "left"))]
+    plan = assert_equals_reference(job(attention), batches, ASKED, ranks=2)
+    assert not unpacked_products(plan)
+    assert len(plan.global_program.find("meshpass_unpad.attend")) == (0 if attention in WITHOUT_KERNEL else 2)
+
+
+@pytest.mark.parametrize("loss", LOSSES[1:])
+def test_each_loss(loss):
+    batches = [padded_batch(0), padded_batch(1, side="left")]
+    plan = assert_equals_reference(job("both ways", loss, layers=1), batches, ASKED, ranks=1)
+    assert unpacked_products(plan) == ["head"] * (loss in ("first", "last", "mean"))
+
+
+def test_an_encoder_and_a_decoder_whose_lengths_vary():
+    batches = [padded_batch(seed, 6, length) for seed, length in enumerate((7, 9, 6))]
+    plan = assert_equals_reference(job(has_encoder=True, layers=1), batches, ASKED | {"accumulate_steps": 2}, ranks=2)
+    assert not unpacked_products(plan)
+
+
+def test_layers_compute_the_real_rows_and_the_last_only_the_labelled_ones():
+    batch = padded_batch(3)
+    batch["targets"][0, 1] = 1
+    assert rows_computed(batch) == [batch["mask"].sum(), (batch["targets"][:, 1:] != -100).sum()]
+
+
+def test_ranks_without_labels_or_samples():
+    batches = [padded_batch(0, samples=3), padded_batch(1, samples=3)]
+    batches[0]["targets"][1:] = -100
+    batches[1]["mask"][0] = 0
+    assert_equals_reference(job(layers=1), batches, {"unpad": {"balance": False}}, ranks=4)
+
+
+def test_samples_are_dealt_by_their_live_rows():
+    batch = padded_batch(0, length=9)
+    batch["mask"] = (torch.arange(9) < torch.tensor([[9], [8], [3], [2]])).long()
+    batch["targets"] = batch["ids"].masked_fill(batch["mask"] == 0, -100)
+
+    def first_layer(balance):
+        return [rows[0] for rows in simulate(rows_computed, 2, (batch, {"unpad": {"balance": balance}}))]
+
+    assert (first_layer(True), first_layer(False)) == ([11, 11], [17, 5])
+
+
+class Using(Model):
+    def __init__(self, use):
+        super().__init__(layers=1)
+        self.use = use
+
+    def hidden(self, *inputs):
+        return self.use(super().hidden(*inputs))
+
+
+def using(use):
+    def make():
+        model = Using(use).double()
+        return model, None, torch.optim.SGD(model.parameters(), 0.1)
+
+    return make
+
+
+def test_samples_keep_their_places_if_the_model_tells_them_apart():
+    make = using(lambda x: x * torch.arange(1, len(x) + 1)[:, None, None])
+    assert_equals_reference(make, [padded_batch(seed, 6) for seed in range(2)], ASKED, ranks=2)
+
+
+def test_it_steps_aside_where_padding_is_used_after_all():
+    plan = assert_equals_reference(using(lambda x: x + x.cumsum(1).flip(1)), [padded_batch(0)], ASKED, ranks=2)
+    assert "blocks.0.up" in unpacked_products(plan) and "head" not in unpacked_products(plan)
+    assert "unpad keeps all rows ahead of aten.flip" in str(plan)
+
+
+def test_a_fetched_value_has_all_its_rows():
+    make, batch = using(lambda x: (auto.fetch(x, "hidden"), x)[1]), padded_batch(0)
+
+    def fetched(strategy):
+        torch.manual_seed(0)
+        engine = auto.Engine(*make(), strategy=strategy)
+        engine.step(batch)
+        return engine.logs["hidden"]
+
+    torch.testing.assert_close(simulate(fetched, 2, (ASKED,))[0], fetched({"unpad": False}))
+    assert fetched(ASKED).shape == (4, 7, WIDTH)
+
+
+def test_by_default_it_waits_for_a_sign_of_padding():
+    def summary(batch):
+        return str(auto.Engine(*job("no mask")()).plan(batch))
+
+    batch = padded_batch(0, samples=2048)
+    assert "of the arithmetic skips padding" in summary(batch)
+    assert "nothing shows that batches have padding" in summary(batch | {"targets": batch["ids"]})
+    assert "arithmetic" not in summary(padded_batch(0))
