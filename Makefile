@@ -71,8 +71,9 @@ bench-context: $(VENV)/.dev
 bench-own-loop: $(VENV)/.installed
 	$(BIN)/python benchmarks/own_loop.py $(ARGS)
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/real_jobs.py)
 
 bench-deepspeed: $(VENV)/.installed
 	$(INSTALL) setuptools wheel

@@ -73,6 +73,11 @@ class Batch:
         return tuple(tuple(tensor.shape) for tensor in self.tensors)
 
     @property
+    def given(self) -> tuple[torch.Tensor, ...]:
+        """Its tensors as the user gave them, also if it has been resized."""
+        return self._real or self.tensors
+
+    @property
     def size(self) -> int:
         """The number of samples: the most common length of dim 0, or on a tie the greatest."""
         rows = self._rows or [tensor.ndim > 0 for tensor in self.tensors]
@@ -105,7 +110,7 @@ class Batch:
             (size, *t.shape[1:]) if rows else t.shape for t, rows in zip(self.tensors, self.per_sample, strict=True)
         ]
         hollow = [torch.empty(s, dtype=t.dtype, device="meta") for s, t in zip(shapes, self.tensors, strict=True)]
-        return replace(self, tensors=tuple(hollow), _real=self._real or self.tensors, _rows=self.per_sample)
+        return replace(self, tensors=tuple(hollow), _real=self.given, _rows=self.per_sample)
 
     def hollow(self) -> Batch:
         """Its shapes and constants, holding on to no data."""
@@ -114,7 +119,7 @@ class Batch:
     def examples(self) -> list[torch.Tensor]:
         """Real tensors of its shapes. A resized batch repeats the rows that it was made from."""
         made = []
-        for tensor, real in zip(self.tensors, self._real or self.tensors, strict=True):
+        for tensor, real in zip(self.tensors, self.given, strict=True):
             if real.is_meta or not real.numel():
                 real = torch.zeros(tensor.shape, dtype=tensor.dtype)
             made.append(real.detach() if real.shape == tensor.shape else real[torch.arange(len(tensor)) % len(real)])

@@ -25,6 +25,7 @@ from meshpass._torch import (
     without_subclasses,
 )
 from meshpass.errors import BatchError, CaptureError, MeshpassError
+from meshpass.ops.strides import is_channels_last
 
 Task = Literal["train", "evaluate", "measure", "predict"]
 """What a program is for. The first three give the loss; the last two give the model's output."""
@@ -80,6 +81,7 @@ class CapturedModule:
 
     Attributes:
         aliased: by id, the plain attributes that are views of a parameter, each named with that parameter.
+        channels_last: the tensors that were given in that memory format.
         keeps_gradients: a tensor that forward leaves in an attribute stays differentiable.
         is_surveyed: the model's `state_dict` is being called for Meshpass's own use, so that no hook should gather.
     """
@@ -96,6 +98,7 @@ class CapturedModule:
         self.tensors: dict[str, ModelTensor] = {}
         self.aliased: dict[int, str] = {}
         self._adopt(*self._survey(None))
+        self.channels_last = {name for name, entry in self.tensors.items() if is_channels_last(entry.tensor)}
 
     def _survey(self, attributes: Collection[str] | None) -> tuple[dict[nn.Module, str], dict[str, ModelTensor]]:
         """Of tensors that are plain attributes, the `attributes` count as the model's. The rest are Python state."""

@@ -28,13 +28,14 @@ from meshpass.capture.batch import Batch
 from meshpass.capture.captured_module import CapturedModule, OutputForm, Task
 from meshpass.capture.failures import explain
 from meshpass.capture.function_calls import with_hooks_of
+from meshpass.capture.functional import functional
 from meshpass.capture.guards import NOTHING_OPENED, Assumptions, Observer, Opened
 from meshpass.capture.islands.examples import Examples
 from meshpass.capture.islands.maker import IslandMaker
 from meshpass.capture.placeholders import has_memory
 from meshpass.capture.recording import Recording, current
 from meshpass.capture.scopes import Scopes
-from meshpass.capture.tracer import Tracer, decomposed, tracing
+from meshpass.capture.tracer import Tracer, tracing
 from meshpass.errors import CaptureError, MeshpassError
 
 
@@ -144,7 +145,7 @@ def export(
             without_fx_extras(),
         ):
             exported = torch.export.export(_Step(run), (states, inputs), dynamic_shapes=dynamic, strict=False)
-            made.graph = decomposed(exported)
+            made.graph = functional(exported)
     except MeshpassError:
         raise
     except Exception as error:

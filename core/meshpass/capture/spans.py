@@ -115,6 +115,18 @@ def picks_by_mask(op: Op) -> bool:
     return op.kind == "aten.index" and any(index and index.dtype is torch.bool for index in op["indices"])
 
 
+def picked_rows(op: Op) -> list[tuple[Value, Value]]:
+    """For the op of a span, each operand that it reads only as `operand[mask]`, with that mask."""
+    if not isinstance(span := getattr(op.args.get("call"), "body", None), Span):
+        return []
+    outside, found = dict(zip(span.operands, op.operands, strict=True)), []
+    for inner, value in outside.items():
+        uses = {(u["self"], *u["indices"]) if picks_by_mask(u) else () for u in span.ops if inner in u.operands}
+        if len(uses) == 1 and len(use := uses.pop()) == 2 and use[0] is inner and use[1] in outside:
+            found.append((value, outside[use[1]]))
+    return found
+
+
 def close_spans(program: Program, numbers: dict[str, Value], device: torch.device) -> None:
     """Leave no symbol that depends on data. `numbers` has the tensor that `item` took each of its symbols from."""
     finders: dict[str, Op] = {}

@@ -11,7 +11,6 @@ from unittest.mock import patch
 import torch
 import torch.fx.traceback
 import torch.nn.functional as F
-from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -240,19 +239,6 @@ class Tracer(TorchFunctionMode):
             given = [self.traced(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
             inputs = self._observer.assumptions.inputs
             return call_function(self.recording, function, real_apply, given, inputs, self.standing_aside)
-
-
-def decomposed(exported: ExportedProgram) -> ExportedProgram:
-    """The functional form of an exported program, with every op's site.
-
-    Export wraps autocast and grad-mode regions in subgraphs. Inlining calls those as plain functions,
-    which drops the notes on their nodes; an interpreter passes them on.
-    """
-    for subgraph in exported.graph_module.modules():
-        if subgraph is not exported.graph_module and isinstance(subgraph, torch.fx.GraphModule):
-            vars(subgraph)["forward"] = torch.fx.Interpreter(subgraph).run
-    functional: ExportedProgram = exported.run_decompositions({})
-    return functional
 
 
 def _shown(method: Callable[..., str], rest: Any, tensor: torch.Tensor) -> str:

@@ -11,6 +11,7 @@ import torch
 
 from meshpass._torch import OpOverload
 from meshpass.codegen.calls import Call, Intrinsic, Memory, Text, Var, map_leaves
+from meshpass.compiler.memory_format import CHANNELS_LAST
 from meshpass.distributed.collectives import identity
 from meshpass.errors import CompileError
 from meshpass.ir import Op, Value
@@ -92,6 +93,10 @@ class KernelLowering:
             ]
         if len(orders := op.tags.get("operand.dim_orders", ())) == len(operands) and op.target is not None:
             operands = [self._in_order(op, var, order) for var, order in zip(operands, orders, strict=True)]
+        if CHANNELS_LAST in op.tags and "input" in op.args:
+            shape, dtype = operands[0].tensor.shape, operands[0].tensor.dtype
+            wanted = dense_in_order(shape, dtype, (0, *range(2, len(shape)), 1))
+            operands = [self._as_traced(op, operands[0], wanted), *operands[1:]]
         args = dict(op.args)
         if name := op.record.shape_argument:
             args[name] = list(shapes[0])

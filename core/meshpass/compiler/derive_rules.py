@@ -72,15 +72,20 @@ def probe_rows(op: Op, shards: Mapping[Value, Shard], context: Context, probed: 
     counts = {value.shape[shard.dim] // (shard.outer * shard.inner) for value, shard in laid}
     count = counts.pop()
     # Unlike samples, positions may be mixed only at a distance, or only past some length. So many are probed.
-    most = max(_MOST_PROBED_ELEMENTS * typical(count) // max(typical(v.numel) for v, _ in laid), _FEWEST_PROBED_ROWS)
+    most = max(
+        _MOST_PROBED_ELEMENTS * typical(count) // max(typical(v.numel) for v in op.operands), _FEWEST_PROBED_ROWS
+    )
     few = min(max(typical(count), _FEWEST_PROBED_ROWS) if isinstance(count, SymbolicSize) else count, most)
     if counts or few < 2 or (found := _probed(op, shards, count, few, context.device, probed)) is None:
         return False
+    tag = OTHER_ROWS if ROWS in op.tags else ROWS
     if (known := op.tags.get(ROWS, (None, None))[1]) is not None:
-        tensors = zip((*op.operands, *op.results), (*known[0], *known[1]), (*found[0], *found[1]), strict=True)
-        if any(old and new and not old.disjoint_from(new, value.shape) for value, old, new in tensors):
+        tensors = [*zip((*op.operands, *op.results), (*known[0], *known[1]), (*found[0], *found[1]), strict=True)]
+        if all(new == (old and Shard(old.dim)) for _, old, new in tensors):  # Each token alone, and so each sample.
+            tag = ROWS
+        elif any(old and new and not old.disjoint_from(new, value.shape) for value, old, new in tensors):
             return False
-    op.tags[OTHER_ROWS] = op.args.get("call", op.target), found
+    op.tags[tag] = op.args.get("call", op.target), found
     return True
 
 

@@ -33,6 +33,7 @@ from meshpass.compiler.lending import (
     put_off_refreshing,
 )
 from meshpass.compiler.loss_terms import report_loss_count, report_loss_terms
+from meshpass.compiler.memory_format import keep_channels_last
 from meshpass.compiler.micro_batches import ExactSplit, as_averaged, as_one_micro_batch, check_early
 from meshpass.compiler.partition import RankClass
 from meshpass.compiler.pass_runner import Passes, settle
@@ -238,6 +239,7 @@ def _prepare(request: Request, captured: Captured, passes: Passes) -> tuple[Op |
     samples = _samples_of(program, request.batch)
     is_cut = strategy.accumulate_steps > 1 or any(program.mesh.size(axis) > 1 for axis in program.data_axes)
     follow_samples_through(program, passes.context.rules, samples, is_cut, request.device, request.fewest is not None)
+    keep_channels_last(program, request.capturer.subject.channels_last, request.batch.given)
     if request.strategy.rng == "exact":
         make_draws_exact(program)
     passes.history.note("capture", program)

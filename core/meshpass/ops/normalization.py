@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from meshpass.ir import Op
-from meshpass.ops import rewrites, sums
+from meshpass.ops import batch_norm, rewrites
 from meshpass.ops.rule import Labels, Rule, for_aten, labels_except
 
 
@@ -61,6 +61,7 @@ _FUNCTIONS = "normalize softmin local_response_norm weight_norm _weight_norm _we
 """These mostly reach a program as their parts, which still know the function that they came from."""
 
 RECORDS = [
+    *batch_norm.RECORDS,
     *for_aten("softmax _softmax _safe_softmax log_softmax _log_softmax", along_dim, precision="full"),
     *for_aten("cumsum cumprod logcumsumexp", along_dim, precision="full"),
     *for_aten("sort argsort topk", along_dim, gives_positions=True),
@@ -68,8 +69,8 @@ RECORDS = [
     *for_aten("layer_norm rms_norm", layer_norm, precision="full"),
     *for_aten("group_norm", per_sample, precision="full"),
     *for_aten("instance_norm", instance_norm, precision="full"),
-    *for_aten("batch_norm", decompose=sums.batch_norm, precision="full"),
-    *for_aten(_BATCH_NORMS, decompose=sums.batch_norm),
+    *for_aten("batch_norm", decompose=batch_norm.decompose, precision="full"),
+    *for_aten(_BATCH_NORMS, decompose=batch_norm.decompose),
     *for_aten(_FUNCTIONS + _WITHOUT_HALF_KERNELS, precision="full"),
     *for_aten(_family(_POOLS + _AVERAGES + " upsample_nearest{}d upsample_linear{}d", 1), partial(along_last, count=1)),
     *for_aten(

@@ -50,6 +50,13 @@ def convert(builder: Builder, op: Op) -> Value:
     return _broadcast(builder, op.operands[0], op.result)
 
 
+def dropout(builder: Builder, op: Op) -> Value:
+    """The form that returns its mask too, if anything is dropped."""
+    if not (op["train"] and op["p"]):
+        return op.operands[0]
+    return builder.call_op(aten.native_dropout.default, op["input"], op["p"], True).results[0]
+
+
 def broadcast_each(builder: Builder, op: Op) -> list[Value]:
     """Each result is an `expand`."""
     return [_broadcast(builder, value, result) for value, result in zip(op.operands, op.results, strict=True)]

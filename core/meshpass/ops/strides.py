@@ -58,3 +58,11 @@ def dense_in_order(shape: Shape, dtype: torch.dtype, order: Sequence[int]) -> Me
     """A tensor without gaps whose dims lie in memory in this order, from the outermost."""
     steps = Meta.dense(tuple(shape[dim] for dim in order), dtype).stride
     return Meta(shape, tuple(steps[order.index(dim)] for dim in range(len(shape))), dtype)
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Whether it has that memory format, and not the usual one too."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided or tensor.ndim not in (4, 5):
+        return False
+    form = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+    return tensor.is_contiguous(memory_format=form) and not tensor.is_contiguous()

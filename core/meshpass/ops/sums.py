@@ -34,7 +34,8 @@ def _sum(builder: Builder, value: Value, dims: Sequence[int], keepdim: bool, dty
     return builder.call(aten.sum.dim_IntList, value, dims, keepdim, dtype=None if dtype == value.dtype else dtype)
 
 
-def _divided(builder: Builder, total: Value, count: Value | int, dtype: torch.dtype, less: int = 0) -> Value:
+def divided(builder: Builder, total: Value, count: Value | int, dtype: torch.dtype, less: int = 0) -> Value:
+    """`total` over its number of terms, of which `less` do not count."""
     quotient = builder.call_op(
         aten.div.Tensor, total, count - less if less and isinstance(count, int | SymbolicSize) else count
     )
@@ -46,7 +47,7 @@ def mean(builder: Builder, op: Op) -> Value:
     """A sum over a count."""
     value, dims, dtype = op["self"], reduced_dims(op), op.result.tensor_dtype
     total = _sum(builder, value, dims, op.args.get("keepdim", False), _wide(dtype))
-    return _divided(builder, total, math.prod(value.shape[dim] for dim in dims), dtype)
+    return divided(builder, total, math.prod(value.shape[dim] for dim in dims), dtype)
 
 
 def _summed_loss(builder: Builder, op: Op) -> Value:
@@ -63,7 +64,7 @@ def elementwise_loss(builder: Builder, op: Op) -> Value | None:
     if op["reduction"] != MEAN:
         return None
     count = math.prod(broadcast_shape(op["self"].shape, op["target"].shape))
-    return _divided(builder, _summed_loss(builder, op), count, op.result.tensor_dtype)
+    return divided(builder, _summed_loss(builder, op), count, op.result.tensor_dtype)
 
 
 def classification_loss(builder: Builder, op: Op) -> Value | None:
@@ -80,44 +81,4 @@ def classification_loss(builder: Builder, op: Op) -> Value | None:
             classes = builder.call(aten.mul.Tensor, builder.cast(target, torch.int64), counted)
             weights = builder.call(aten.index.Tensor, builder.call(aten.detach.default, weight), [classes])
             count = _sum(builder, builder.call(aten.mul.Tensor, weights, counted), [], False, _wide(weight.dtype))
-    return _divided(builder, _summed_loss(builder, op), count, op.result.tensor_dtype)
-
-
-def batch_norm(builder: Builder, op: Op) -> list[Value | None]:
-    """Statistics as sums, so that they are the whole batch's however it is split."""
-    dtype = _wide(op["input"].dtype)
-    x = builder.cast(op["input"], dtype)
-    dims = [dim for dim in range(len(x.shape)) if dim != 1]
-    count = x.numel // x.shape[1]
-    running = [op.args.get("running_mean"), op.args.get("running_var")]
-
-    def per_channel(value: Value) -> Value:
-        return builder.reshape(builder.cast(value, dtype), (x.shape[1], *[1] * (len(x.shape) - 2)))
-
-    def total(value: Value) -> Value:
-        return _sum(builder, value, dims, False, dtype)
-
-    def moved(old: Value | None, new: Value) -> Value | None:
-        if old is None:
-            return None
-        new = builder.cast(builder.call(aten.detach.default, new), old.tensor_dtype)
-        kept = builder.call(aten.mul.Tensor, old, 1 - op["momentum"])
-        return builder.call(aten.add.Tensor, kept, new, alpha=op["momentum"])
-
-    training = op.args.get("training", False)
-    centre = _divided(builder, total(x), count, dtype) if training else op["running_mean"]
-    centred = builder.call(aten.sub.Tensor, x, per_channel(centre))
-    squares = total(builder.call(aten.mul.Tensor, centred, centred)) if training else x
-    variance = _divided(builder, squares, count, dtype) if training else op["running_var"]
-    scale = builder.call(aten.rsqrt.default, builder.call(aten.add.Tensor, builder.cast(variance, dtype), op["eps"]))
-    if op["weight"] is not None:
-        scale = builder.call(aten.mul.Tensor, scale, op["weight"])
-    result = builder.call(aten.mul.Tensor, centred, per_channel(scale))
-    if op["bias"] is not None:
-        result = builder.call(aten.add.Tensor, result, per_channel(op["bias"]))
-    if training:
-        running = [
-            moved(running[0], centre),
-            moved(running[1], _divided(builder, squares, count, dtype, int(count != 1))),
-        ]
-    return [builder.cast(result, op["input"].dtype), None, None, *running]
+    return divided(builder, _summed_loss(builder, op), count, op.result.tensor_dtype)

@@ -12,6 +12,7 @@ from meshpass.capture.regions import (
     shift,
     uneven_all_to_all,
 )
+from meshpass.capture.spans import picked_rows
 from meshpass.compiler.complete import expected_layouts
 from meshpass.compiler.derive_rules import probe_rows
 from meshpass.compiler.grouped_heads import before_repetition
@@ -180,6 +181,7 @@ __all__ = [
     "op_seconds",
     "overlap",
     "per_rank",
+    "picked_rows",
     "probe_rows",
     "reduce_scatter",
     "reshard",

@@ -151,4 +151,8 @@ def head_before(reader: Op, from_batch: Collection[Value]) -> Head | None:
 
 
 def _use_by(op: Op) -> str:
-    return f"used by {op}" if op.kind != "aten.detach" and (op.target is not None or "call" in op.args) else "returned, fetched or annotated"
+    return (
+        f"used by {op}"
+        if op.kind != "aten.detach" and (op.target is not None or "call" in op.args)
+        else "returned, fetched or annotated"
+    )

@@ -169,7 +169,7 @@ class Chooser:
                 if value.producer and made and taken and (made.rows, made.place) == (taken.rows, taken.place):
                     neighbours[op].append(value.producer)
                     neighbours[value.producer].append(op)
-        unseen = [op for op in self._packings if op.record.flops]
+        unseen = [op for op in self._packings if self._known.flops_of(op)]
         kept = set(unseen)
         while unseen:
             new = [op for op in neighbours[unseen.pop()] if op not in kept]

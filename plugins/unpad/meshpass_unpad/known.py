@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from meshpass.plugin import Op, Phase, Program, Value
+from meshpass.plugin import Op, Phase, Program, Value, typical
 from meshpass_unpad.live import HIDDEN, Mask
 
 _PLAIN = ("annotate", "to_local")
@@ -43,6 +43,12 @@ class Known:
     def is_data(self, value: object) -> bool:
         """Whether it is known, and depends on what the batch holds."""
         return value in self and value in self.from_batch
+
+    def flops_of(self, op: Op) -> float:
+        """Foreign code that takes a matrix of weights is taken to multiply its rows by that."""
+        weights = [v for v in op.operands if v not in self.from_batch and len(v.shape) == 2] if is_function(op) else []
+        rows = [v for v in op.operands if v in self.from_batch and v.is_differentiable and v.shape] if weights else []
+        return 2.0 * typical(weights[0].numel) * math.prod(typical(rows[0].shape[:-1])) if rows else op.flops
 
     def masks_in(self, scores: Value) -> tuple[Mask, ...] | None:
         """The masks that have been applied to attention scores. None if there may be one that cannot be read."""
@@ -85,6 +91,11 @@ class Known:
             return False
         is_choice = op.kind in ("aten.masked_fill", "aten.where") or op.target is None
         return is_choice or any(map(self._may_be_masked, op.operands))
+
+
+def is_function(op: Op) -> bool:
+    """Whether it is an `autograd.Function` that takes only tensors and constants."""
+    return op.kind == "function" and op["call"].body is None and not op["call"].check and not op.args.get("sizes")
 
 
 def constant_of(item: object) -> float | None:

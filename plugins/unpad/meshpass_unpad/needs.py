@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from meshpass.plugin import Op, Program, Rule, RuleTable, SymbolicSize, Value
-from meshpass_unpad.known import Known
+from meshpass.plugin import Context, Op, Program, Rule, Shard, SymbolicSize, Value, picked_rows, probe_rows
+from meshpass_unpad.known import Known, is_function
 from meshpass_unpad.live import Live, Mask, Sets, union
 from meshpass_unpad.rows import Dims, Part, Rows, carried, count_of, rows_along
 
@@ -25,8 +26,9 @@ class Needs:
         has_keys: some attention has a mask that follows from the batch.
     """
 
-    def __init__(self, program: Program, rules: RuleTable, known: Known) -> None:
-        self._program, self._rules, self._known, self.has_keys = program, rules, known, False
+    def __init__(self, program: Program, context: Context, known: Known) -> None:
+        self._program, self._context, self._known, self.has_keys = program, context, known, False
+        self._probed: dict[Any, Any] = {}
         self.sets = Sets()
         self.of_ops: dict[Op, Need] = {}
         self.of_attention: dict[Op, tuple[Live | None, Live | None]] = {}
@@ -54,8 +56,19 @@ class Needs:
         return next((op for op, value in self._stops if value in reached and not self._needs[value]), None)
 
     def _rule(self, op: Op) -> Rule | None:
-        is_plain = op.results and (op.target is not None or op.kind == "annotate") and not op.record.has_effect
-        return self._rules.rule(op) if is_plain else None
+        is_plain = op.target is not None or op.kind == "annotate" or is_function(op)
+        return self._context.rules.rule(op) if op.results and is_plain and not op.record.has_effect else None
+
+    def _probe(self, op: Op) -> None:
+        """Foreign code gets a rule for the rows that are needed of it, if it is found to treat them alone."""
+        needs = [(value, rows) for value in op.results for rows in self._needs.get(value, ())]
+        for value, rows in needs[:1]:
+            lead = value.shape[: rows[-1].dim + 1]
+            sources = [v for v in op.operands if v in self._known.from_batch and v.shape[: len(lead)] == lead]
+            for part in rows if rows == rows_along(lead, range(len(lead))) and sources else ():
+                rule = self._rule(op)
+                if rule is None or not carried((part,), *[rule.results[op.results.index(value)]] * 2):
+                    probe_rows(op, dict.fromkeys(sources, Shard(part.dim)), self._context, self._probed)
 
     def ignoring(self, op: Op) -> list[tuple[Value, int]]:
         """What its record says that it ignores, as far as the batch tells, and a sample has several rows."""
@@ -79,8 +92,11 @@ class Needs:
         return joined
 
     def _operand_needs(self, op: Op) -> list[Need]:
+        if is_function(op) or (op.target is not None and op.target.namespace != "aten" and not op.record.rule):
+            self._probe(op)
         if (rule := self._rule(op)) is None:
-            return [{} for _ in op.operands]
+            masks = {value: mask for value, mask in picked_rows(op) if self._known.is_data(mask)}
+            return [self._unlike(masks[v], 0) if v in masks and op.operands.count(v) == 1 else {} for v in op.operands]
         anchor, need = (*rule.operands, *rule.results)[self.anchor(op)], None
         for value, dims in zip(op.results, rule.results, strict=True):
             if value in self._needs:
@@ -204,7 +220,7 @@ class Needs:
             if (op := unseen.pop().producer) is None:
                 continue
             sources = [v for v in op.operands if v in self._known.weighted and v in self._known.from_batch]
-            if op.record.flops:
+            if self._known.flops_of(op):
                 found.update(map(_before_casts, sources))
             else:
                 unseen += [source for source in sources if source not in seen]

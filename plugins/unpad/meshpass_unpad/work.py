@@ -10,6 +10,7 @@ import torch
 
 from meshpass.plugin import Op, Program, Value, typical
 from meshpass_unpad.choose import Packing
+from meshpass_unpad.known import Known
 from meshpass_unpad.live import Live, in_order
 
 Sign = tuple[int, float]
@@ -23,11 +24,11 @@ class Work:
     flops: Mapping[Sign, int]
 
     @classmethod
-    def of(cls, program: Program, packings: Mapping[Op, Packing]) -> Work:
+    def of(cls, program: Program, known: Known, packings: Mapping[Op, Packing]) -> Work:
         """For the ops that are to be packed."""
         by_set: dict[Live, float] = defaultdict(float)
         for op, packing in packings.items():
-            by_set[packing.own.live] += op.flops / typical(packing.own.place.count)
+            by_set[packing.own.live] += known.flops_of(op) / typical(packing.own.place.count)
         flops: dict[Sign, int] = defaultdict(int)
         for live, count in by_set.items():
             terms = sorted(in_order(live), key=lambda term: not term.is_keys)

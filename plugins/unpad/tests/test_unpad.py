@@ -139,3 +139,39 @@ def test_by_default_it_waits_for_a_sign_of_padding():
     assert "of the arithmetic skips padding" in summary(batch)
     assert "nothing shows that batches have padding" in summary(batch | {"targets": batch["ids"]})
     assert "arithmetic" not in summary(padded_batch(0))
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return gradient @ weight, gradient.flatten(0, -2).T @ x.flatten(0, -2)
+
+
+class WithFunctions(Model):
+    def __init__(self, head):
+        super().__init__(layers=1)
+        self.how, down = head, self.blocks[0].down
+        down.forward = lambda x: Product.apply(x, down.weight) + down.bias
+
+    def forward(self, targets, **inputs):
+        x, counted = self.hidden(**inputs), targets != -100
+        if self.how == "picked":
+            return torch.nn.functional.cross_entropy(self.head(x[counted]), targets[counted])
+        return torch.nn.functional.cross_entropy(Product.apply(x.flatten(0, 1), self.head.weight), targets.flatten())
+
+
+@pytest.mark.parametrize(("head", "ranks"), [("function", 2), ("picked", 1)])
+def test_functions_and_heads_that_pick_their_rows(head, ranks):
+    def make():
+        model = WithFunctions(head).double()
+        return model, None, torch.optim.SGD(model.parameters(), 0.1)
+
+    plan = assert_equals_reference(make, [padded_batch(0), padded_batch(1)], ASKED, ranks=ranks)
+    functions = [op for op in plan.global_program.find("function") if op["call"].body is None]
+    assert not unpacked_products(plan) and all("ragged" in str(op.result.shape) for op in functions)

@@ -13,6 +13,7 @@ from meshpass.compiler.shares.region import Shares
 from meshpass.ir import Builder, Op, Value
 from meshpass.layout import SymbolicSize
 from meshpass.layout.symbolic import sizes_in
+from meshpass.ops.batch_norm import MOMENTS
 from meshpass.ops.sums import COUNT, reduced_dims
 
 aten = torch.ops.aten
@@ -32,7 +33,7 @@ class ByTotals(Shares):
             op.result.replace_uses(self._over_count(builder, op.operands[0], op))
         if self.own.isdisjoint(op.operands):
             return
-        if op.kind == "aten.sum" and op.origin.call == "batch_norm":
+        if op.target is MOMENTS:
             self._statistics.add(total := self.total(Builder(self.program).after(op), op.result))
             op.result.replace_uses(total)
             return

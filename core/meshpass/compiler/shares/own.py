@@ -11,6 +11,7 @@ from meshpass.compiler.shares.by_totals import ByTotals, is_count
 from meshpass.ir import Builder, Op, Program, Value
 from meshpass.layout import Replicate, Shard
 from meshpass.ops import RuleTable
+from meshpass.ops.batch_norm import MOMENTS
 
 aten = torch.ops.aten
 
@@ -53,7 +54,7 @@ class OwnShares(ByTotals):
             op.result.replace_uses(self._over_count(builder, op.operands[0], op))
         elif self.own.isdisjoint(op.operands):
             return
-        elif op.kind == "aten.sum" and op.origin.call == "batch_norm" and op.origin.module in self._synchronised:
+        elif op.target is MOMENTS and op.origin.module in self._synchronised:
             self._statistics.add(total := self.total(Builder(self.program).after(op), op.result))
             op.result.replace_uses(total)
         else:
