@@ -14,6 +14,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 # The suite compares with references on the CPU. `make gpu-check` is the one for GPUs.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# A test compiles what it runs.
+os.environ["MESHPASS_CACHE"] = "off"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

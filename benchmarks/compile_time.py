@@ -6,9 +6,11 @@ Each row has a fresh process, whose whole life is timed, imports included.
 from __future__ import annotations
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +20,7 @@ from typing import Any
 
 import torch
 from decoder import WORKLOADS, Decoder, make_batch, token_loss
+from harness import own_share
 
 from meshpass import auto
 from meshpass.plugin import load_job
@@ -44,16 +47,27 @@ def plan_llama(size: str, mesh: dict[str, int], micro_batches: int) -> str:
     return f"{len(plan.global_program.ops):,} ops planned in {taken:.1f} s and {_peak_gigabytes():.2f} GB"
 
 
-def _first_step(name: str) -> float:
+def _first_step(name: str, cache: str | None) -> float:
     job = load_job(name, batch_size=2, sequence_length=64)
     start = time.perf_counter()
-    auto.Engine(job.model, job.loss, job.optimizer).step(job.batch).item()
+    if cache is None:
+        torch.nn.parallel.DistributedDataParallel(job.model)(
+            **{k: own_share(v) for k, v in job.batch.items()}
+        ).loss.backward()
+        job.optimizer.step()
+    else:
+        os.environ["MESHPASS_CACHE"] = cache
+        auto.Engine(job.model, job.loss, job.optimizer).step(job.batch).item()
     return time.perf_counter() - start
 
 
 def first_step(name: str) -> str:
     """From a loaded model to its first loss, under data parallelism on two ranks."""
-    return f"Engine and first step in {max(auto.launch(_first_step, 2, (name,))):.1f} s"
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [auto.launch(_first_step, 2, (name, folder))[0] for _ in range(2)]
+    plain = auto.launch(_first_step, 2, (name, None))[0]
+    cells = [f"{first:.1f} s in the {which} launch" for first, which in zip(runs, ("first", "second"), strict=True)]
+    return f"Engine and first step in {' and '.join(cells)}; {plain:.1f} s under DDP"
 
 
 def compile_depths(depths: tuple[int, ...]) -> str:
@@ -88,6 +102,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--here", choices=ROWS, help="run one row in this process, as for a profiler")
     options = parser.parse_args()
+    os.environ["MESHPASS_CACHE"] = "off"
     if options.here:
         print(ROWS[options.here]())
         return

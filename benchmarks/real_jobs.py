@@ -161,6 +161,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ["MESHPASS_CACHE"] = "off"
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     chosen = {*options.only, *(CONTENDERS[name].peer for name in options.only)}
     jobs = {

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from random_jobs import draw, judge
+from random_jobs.padded import draw_padded, judge_padded
 from random_jobs.running import with_plugins
 from random_jobs.user import draw_script, judge_script
 
@@ -76,3 +77,9 @@ def test_a_planted_fault_is_found(factor, section, reason):
     with with_plugins(spoil=Spoil(factor)):
         verdict = judge(job)
     assert verdict.kind == "fault" and verdict.reason.startswith(reason)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_job_of_padded_rows_equals_the_reference(seed):
+    verdict = judge_padded(draw_padded(seed))
+    assert verdict.kind == "equal", verdict.details

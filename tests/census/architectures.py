@@ -17,11 +17,12 @@ TASKS = {
     "image": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
 }
 NAMES = [f"{task}:{name}" for task, mapping in TASKS.items() for name in mapping]
+LESS_WORK = {"unpad": {}, "fusion": {}}
 STRATEGIES = {
     "data parallel": {},
-    "stage 3": {"sharding": {"stage": 3}},
-    "tensor parallel": {"mesh": {"mp": 2}, "mpu": {}},
-    "pipeline": {"mesh": {"pp": 2}, "pipeline": {}},
+    "stage 3": {"sharding": {"stage": 3}, **LESS_WORK},
+    "tensor parallel": {"mesh": {"mp": 2}, "mpu": {}, **LESS_WORK},
+    "pipeline": {"mesh": {"pp": 2}, "pipeline": {}, **LESS_WORK},
 }
 VOCABULARY, ROWS, LENGTH, PIXELS, MOST_WEIGHTS = 96, 4, 12, 64, 12_000_000
 SMALL = {
@@ -71,12 +72,13 @@ def shrunk(config, only_depth):
 
 def batches_for(task, model):
     generator, made = torch.Generator().manual_seed(0), []
-    for _ in range(2):
+    for is_left_padded in (False, task == "causal"):
         if task == "image":
             shape = (ROWS, getattr(model.config, "num_channels", 3), PIXELS, PIXELS)
             made.append({"pixel_values": torch.randn(shape, generator=generator), "labels": torch.arange(ROWS) % 2})
             continue
         mask = torch.arange(LENGTH) < torch.tensor([[LENGTH], [7], [9], [4]])
+        mask = mask.flip(1) if is_left_padded else mask
         tokens = torch.randint(3, VOCABULARY - 1, mask.shape, generator=generator)
         batch = {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
         taken = inspect.signature(model.forward).parameters

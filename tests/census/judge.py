@@ -45,7 +45,7 @@ def train_plainly(make, batches):
 
 
 def train_on_ranks(make, batches, strategy, captures=None):
-    """As `train_plainly`, and the ops that gather. `captures` carries exports over from one strategy to the next."""
+    """As `train_plainly`, and the plan. `captures` carries exports over from one strategy to the next."""
 
     def run():
         model = make()
@@ -56,12 +56,12 @@ def train_on_ranks(make, batches, strategy, captures=None):
         plan = engine._stepper._adopted.plan
         if captures is not None and this_rank() == 0:
             captures[:] = plan.compiled.captures
-        return (losses, engine.state_dict()), [f"{op.args.get('call', op.kind)} {op.site}" for op in plan.gathering]
+        return (losses, engine.state_dict()), plan
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        (losses, state), gathering = simulate(run, 2)[0]
-    return (losses, changes(make(), state)), gathering
+        (losses, state), plan = simulate(run, 2)[0]
+    return (losses, changes(make(), state)), plan
 
 
 def distance(found, expected):
@@ -73,11 +73,13 @@ def distance(found, expected):
 
 def judge(make, batches, strategy, expected, tolerance, captures=None):
     try:
-        found, gathering = train_on_ranks(make, batches, strategy, captures)
+        found, plan = train_on_ranks(make, batches, strategy, captures)
     except Exception as error:
         is_refusal = isinstance(error, auto.CaptureError | auto.StrategyError | auto.BatchError)
         is_refusal |= "The loss does not depend on any parameter" in str(error)
         return Verdict("refused" if is_refusal else "error", first_line(error))
     if (error := distance(found, expected)) > tolerance:
         return Verdict("wrong", f"off by {error:.1e}")
-    return Verdict("gathered", gathering[0]) if gathering else Verdict("equal")
+    if gathering := plan.gathering:
+        return Verdict("gathered", f"{gathering[0].args.get('call', gathering[0].kind)} {gathering[0].site}")
+    return Verdict("equal", "; ".join(note for note in plan.compiled.notes if note.startswith(("unpad", "fusion l"))))

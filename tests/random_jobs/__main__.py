@@ -7,13 +7,14 @@ import torch
 import typer
 
 from random_jobs import draw, judge
+from random_jobs.padded import draw_padded, judge_padded
 from random_jobs.user import draw_script, judge_script
 
 
-def main(seeds: list[str], real: bool = False, user: bool = False):
+def main(seeds: list[str], real: bool = False, user: bool = False, padded: bool = False):
     """Judge the jobs of SEEDS, each a number or START:STOP, on simulated or real ranks. Exits with 1 on a fault.
 
-    With --user, a job is a script that acts between its steps.
+    With --user, a job is a script that acts between its steps. With --padded, it has padded rows and attention.
     """
     torch.set_num_threads(1)
     numbers = []
@@ -21,11 +22,12 @@ def main(seeds: list[str], real: bool = False, user: bool = False):
         start, _, stop = text.partition(":")
         numbers += range(int(start), int(stop or int(start) + 1))
     counts = Counter()
+    drawer, judger = (draw_script, judge_script) if user else (draw_padded, judge_padded) if padded else (draw, judge)
     for seed in numbers:
-        job = (draw_script if user else draw)(seed)
+        job = drawer(seed)
         if len(numbers) == 1:
             print(job)
-        verdict = (judge_script if user else judge)(job, real)
+        verdict = judger(job, real)
         counts[verdict.kind, verdict.reason] += 1
         print(f"{seed}: {verdict.kind} {verdict.reason}".strip(), flush=True)
         if len(numbers) == 1:

@@ -115,7 +115,8 @@ def draw(seed):
             settings["accumulate_steps"] = 2 + seed // FAMILY % 3  # Each count would need a capture of its own.
         if pipelined and "shard_op" in job.source:
             settings["pipeline"].pop("split_points", None)
-        return settings
+        # Unless they are asked for, these two leave jobs of this size alone.
+        return settings | {name: {} for name in ("unpad", "fusion") if random.Random(f"{name} {seed}").random() < 0.6}
 
     drawn = replace(job, seed=seed, strategy=strategy(), in_graphs=rng.random() < 0.15)
     if "mixes" in job.traits and not _trains(drawn, averaged=True):

@@ -19,6 +19,8 @@ from random_jobs.reference import default_dtype, movement
 class RunGraphs(CodeBackend):
     """A plugin whose back end compiles nothing, which tests how the core cuts graphs at no cost."""
 
+    symbolic_sizes = True
+
     @hookimpl
     def meshpass_code_backends(self):
         return [self]

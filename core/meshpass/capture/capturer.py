@@ -16,7 +16,7 @@ from meshpass.capture.batch import Batch, is_text_column
 from meshpass.capture.canonical import canonicalize
 from meshpass.capture.captured_module import CapturedModule, OutputForm, Task
 from meshpass.capture.export import Export, export
-from meshpass.capture.guards import DrawsError, Guards, Opened, StandInError
+from meshpass.capture.guards import Assumptions, DrawsError, Guards, Opened, StandInError
 from meshpass.capture.guards.numbers import is_number
 from meshpass.capture.importer import import_graph
 from meshpass.capture.paths import STEP, Branch, Paths, UncapturableError
@@ -30,7 +30,7 @@ from meshpass.ops import BUILTIN_RECORDS
 
 _KEPT_EXPORTS = 8
 _OPEN_AT_ONCE = range(10**7, 10**9)
-"""For a model of this many elements, token ids are captured with open sizes at once. That takes three times as
+"""For a model of this many elements, padded token ids are captured with open sizes at once. That takes three times as
 long, so others wait until a size does change: a smaller model is cheap to capture again, and a larger one is
 mostly planned, or trained, on one shape."""
 
@@ -146,17 +146,25 @@ class Capturer:
         if self.pinned is not None or theirs.guards.pinned is not None:
             return None
         made = theirs.export
-        ours = replace(theirs, guards=Guards(made.assumptions, self.subject, self._constants))
+        ours = replace(theirs, guards=self.guards_for(made.assumptions))
         if (
             not made.assumptions.writes.is_portable
             or made.recording.holds_model
             or not ours.guards.agree_with(theirs.guards)
         ):
             return None
-        self.paths.answers.update({branch.key: branch.answer for branch in made.recording.branches})
-        if not any(kept.export is made for kept in self._kept):
-            self._keep(ours)
+        self.adopt(ours)
         return ours
+
+    def guards_for(self, assumptions: Assumptions) -> Guards:
+        """Guards that hold for the model, and the last batch seen, as they are now."""
+        return Guards(assumptions, self.subject, self._constants)
+
+    def adopt(self, capture: Capture) -> None:
+        """Go on as if it had been made here."""
+        self.paths.answers.update({branch.key: branch.answer for branch in capture.export.recording.branches})
+        if not any(kept.export is capture.export for kept in self._kept):
+            self._keep(capture)
 
     def capture(
         self,
@@ -211,7 +219,7 @@ class Capturer:
 
     def _capture(self, order: _Order) -> Captured:
         batch = order.batch
-        key = (batch.signature(sizes=False), order.task, frozenset(order.trainable), order.per_sample)
+        key = (repr(batch.signature(sizes=False)), order.task, frozenset(order.trainable), order.per_sample)
         symbolic = {
             (i, dim): size
             for i, shape in enumerate(order.shapes)
@@ -220,7 +228,7 @@ class Capturer:
         }
         alike = [kept for kept in self._kept if kept.key == key]
         holding = [kept for kept in alike if kept.guards.hold()]
-        for kept in reversed(holding):
+        for kept in (kept for kept in reversed(holding) if kept.export.has_graph):
             recording = kept.export.recording
             fits = (recording.mesh == self._mesh or not recording.mesh_was_read) and self.paths.lead_to(recording)
             if fits and kept.wanted_open >= symbolic.keys() and (sizes := _sizes_in(kept.export, order.shapes)):  # noqa: SIM102
@@ -242,8 +250,9 @@ class Capturer:
             try:
                 made = self._export(order, open_dims if is_open else {}, inputs)
                 if sizes := _sizes_in(made, order.shapes):
-                    guards = Guards(made.assumptions, self.subject, self._constants)
-                    kept = Capture(key, list(batch.shapes), made, guards, frozenset(open_dims))
+                    kept = Capture(
+                        key, list(batch.shapes), made, self.guards_for(made.assumptions), frozenset(open_dims)
+                    )
                     captured = self._specialise(kept, sizes, order)
                     self._inputs.update({path: path in inputs for path in wanted})
                     self._keep(kept)
@@ -307,7 +316,7 @@ class Capturer:
             for dim in range(tensor.ndim)
             if shapes[i][dim] != tensor.shape[dim]
         }
-        if varied or (at_once and tokens):
+        if varied or (at_once and any(_is_padding_mask(batch.given[i]) for i in tokens)):
             varied |= {(i, 1) for i in tokens} | {(i, 0) for i, rows in enumerate(batch.per_sample) if rows}
         sizes = {(i, dim): batch.shapes[i][dim] for i, dim in sorted(varied)}
         named = {(dim, size.hint): size for (_, dim), size in symbolic.items()}
@@ -336,6 +345,10 @@ class Capturer:
             # Nothing that the model marked is used, and a section turned on with no marks would choose its own.
             captured.requests = {name: why for name, why in captured.requests.items() if name != "recompute"}
         return captured
+
+
+def _is_padding_mask(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and tensor.numel() > 0 and (int(tensor.min()), int(tensor.max())) == (0, 1)
 
 
 def _keep_effects(records: OpTable) -> None:

@@ -52,12 +52,17 @@ class Export:
     """
 
     recording: Recording
-    graph: ExportedProgram = field(init=False)
+    graph: ExportedProgram = field(init=False, repr=False)
     assumptions: Assumptions = field(init=False)
     results: list[str] = field(default_factory=list)
     rebound: list[str] = field(default_factory=list)
     output: OutputForm | None = None
     ties: Mapping[tuple[int, int], Hashable] = field(default_factory=dict)
+
+    @property
+    def has_graph(self) -> bool:
+        """One that was read from disk has none, and serves only the program that it came with."""
+        return "graph" in vars(self)
 
 
 def export(

@@ -59,3 +59,22 @@ def _maker(var: Var, user: Call, functions: tuple[object, ...]) -> Call | None:
         return None
     nearby = (call.op.job, call.op.phase) == (user.op.job, user.op.phase)
     return call if nearby and not (source.memory.mutated or var.memory.mutated) else None
+
+
+def join_convolution_gradients(calls: list[Call]) -> list[Call]:
+    """Where no schedule has put a weight's gradient off, one call gives both, and lays its operands out only once."""
+    kept: list[Call] = []
+    for call in calls:
+        last = kept[-1] if kept else call
+        if last is not call and call.function is last.function is torch.ops.aten.convolution_backward.default:
+            assert call.op and last.op and isinstance(call.outputs, list) and isinstance(last.outputs, list)
+            is_alike = call.args[:3] == last.args[:3] and call.op.args.get("residuals") is last.op.args.get("residuals")
+            is_apart = not any(a and b for a, b in zip(call.args[-1], last.args[-1], strict=True))
+            if is_alike and is_apart and (call.op.job, call.op.phase) == (last.op.job, last.op.phase):
+                wanted = [a or b for a, b in zip(call.args[-1], last.args[-1], strict=True)]
+                made = [a if on else b for a, b, on in zip(call.outputs, last.outputs, call.args[-1], strict=True)]
+                sizes = call.args[3] or last.args[3]
+                kept[-1] = Call(call.function, [*call.args[:3], sizes, *call.args[4:-1], wanted], {}, made, last.op)
+                continue
+        kept.append(call)
+    return kept

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import torch
 
-from meshpass.codegen.algebra import scale_before_broadcasting
+from meshpass.codegen.algebra import join_convolution_gradients, scale_before_broadcasting
 from meshpass.codegen.calls import RESHAPES, Call, Intrinsic, JobOrder, Memory, Var, map_leaves
 from meshpass.codegen.into_buckets import write_into_buckets
 from meshpass.codegen.kernel_passes import run_kernel_passes
@@ -31,7 +31,7 @@ _LARGEST_CONSTANT = 2**14
 
 def simplify(calls: list[Call], order: JobOrder, device: torch.device, context: Context | None) -> list[Call]:
     """The calls that remain, set-up first."""
-    calls = scale_before_broadcasting(calls)
+    calls = join_convolution_gradients(scale_before_broadcasting(calls))
     if device.type == "cpu":
         calls = [made for call in calls for made in _with_tensor_scalar(call)]
     calls = run_kernel_passes(_without_dead(_without_repeats(calls)), device, context, "simplified")

@@ -133,8 +133,7 @@ def compile_step(request: Request) -> Compiled:
     form = BatchForm(shapes, batch.per_sample, steps, data_ranks, whole.symbols, request.fewest, True, batch.size)
     form.is_as_joined = request.caller is None
     compiled = Compiled(form, output=whole.output, decisions=dict(request.decisions), captures=[whole.source])
-    if request.shapes:
-        compiled.static = partial(compile_step, replace(request, shapes=None, batch=batch.hollow()))
+    compiled.static = static_twin(request)
     compiled.warnings += whole.warnings
     if steps > 1 and request.task == "train" and (hooked := request.capturer.subject.hooked_tensors()):
         compiled.warnings.append(
@@ -185,6 +184,13 @@ def compile_step(request: Request) -> Compiled:
         history.is_on = False
     _check_segments_agree(compiled.segments)
     return compiled
+
+
+def static_twin(request: Request) -> Callable[[], Compiled] | None:
+    """For `Compiled.static`."""
+    return (
+        partial(compile_step, replace(request, shapes=None, batch=request.batch.hollow())) if request.shapes else None
+    )
 
 
 @dataclass(frozen=True)

@@ -54,4 +54,9 @@ def _cache_file(device: str) -> Path:
     parts = (torch.cuda.get_device_name(), torch.cuda.device_count()) if device == "cuda" else os.cpu_count()
     machine = (_METHOD, platform.node(), platform.machine(), parts, torch.__version__)
     key = hashlib.sha256(repr((*machine, os.environ.get("OMP_NUM_THREADS", "1"))).encode()).hexdigest()[:16]
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshpass" / f"host-{key}.json"
+    return cache_folder() / f"host-{key}.json"
+
+
+def cache_folder() -> Path:
+    """Where Meshpass keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshpass"

@@ -17,6 +17,7 @@ from meshpass.distributed import Communicator
 from meshpass.distributed.consistency import all_or_none
 from meshpass.engine.jobs import TrainingJob
 from meshpass.engine.planning import Resolution, Timer, Workbench, find_resolver
+from meshpass.engine.stored import compile_or_load
 from meshpass.errors import MeshpassError
 from meshpass.hooks import BATCH_AXIS, Strategy, data_axes_of
 from meshpass.layout import ProcessMesh
@@ -75,7 +76,7 @@ class InForce:
 
     def compile(self, request: Request, optimizer: torch.optim.Optimizer | None) -> Compiled:
         """Compile a step, minding what the resolver could not know of a later batch or mode."""
-        compiled = compile_step(request)
+        compiled = compile_or_load(request)
         if compiled.mixing_op is not None and request.strategy.accumulate_steps != self.wanted.accumulate_steps:
             reason = compiled.mixing_op
             single = request.strategy.merged({"accumulate_steps": self.wanted.accumulate_steps})

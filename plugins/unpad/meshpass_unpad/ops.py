@@ -35,7 +35,7 @@ def _live_on_fakes(flags: Tensor) -> tuple[Tensor, ...]:
     return torch.empty_like(flags), *(torch.empty_like(flags, dtype=torch.int64) for _ in range(2))
 
 
-def _segments_on_fakes(_mask: Any, flags: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _segments_on_fakes(_mask: Any, _sizes: Any, flags: Tensor, *_: Any) -> tuple[Tensor, ...]:
     table = flags.new_empty(1, len(Segment._fields), dtype=torch.int64)
     return table, flags.new_empty(2, 2, dtype=torch.int32), flags.new_empty(0)
 
@@ -47,8 +47,8 @@ def _spread(rows: Tensor, numbers: Tensor, like: Tensor) -> Tensor:
 
 LIVE = _define("live(Tensor flags) -> (Tensor, Tensor, Tensor)", _live, _live_on_fakes)
 SEGMENTS = _define(
-    "segments(Tensor? mask, Tensor live_queries, Tensor live_keys, SymInt query_length, SymInt key_length, "
-    "bool is_causal) -> (Tensor, Tensor, Tensor)",
+    "segments(Tensor? mask, SymInt[] mask_sizes, Tensor live_queries, Tensor live_keys, "
+    "SymInt query_length, SymInt key_length, bool is_causal) -> (Tensor, Tensor, Tensor)",
     find_segments,
     _segments_on_fakes,
 )

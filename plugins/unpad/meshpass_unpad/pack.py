@@ -193,17 +193,18 @@ class Packer:
         mask, place, lengths = op["attn_mask"], queries.place, (op["query"].shape[2], op["key"].shape[2])
         if (key := (mask, queries, keys, op["is_causal"])) not in self._made:
             builder, samples = self._early(op, place), max(self._usual(place) // typical(lengths[0]), 1)
-            if mask is not None:
-                mask = self._fetch(op, place, mask)
-            if mask is not None and mask.shape[0] != 1:
-                split: dict[str, Placement] = {axis: Shard(0) for axis, _ in place.edges}
-                mask = _edge(
-                    builder, "to_local", mask, split, (self._program.ragged("samples", samples), *mask.shape[1:])
-                )
+            sizes = [] if mask is None else list(mask.shape[2:])
+            if mask is not None:  # Flat, since a shape cannot have both a ragged size and one of the batch's.
+                split: dict[str, Placement] = {axis: Shard(0, 1, math.prod(sizes)) for axis, _ in place.edges}
+                own = self._program.ragged("mask", math.prod(typical(sizes), start=samples))
+                flat = builder.reshape(self._fetch(op, place, mask), (mask.numel,))
+                mask = flat if mask.shape[0] == 1 else _edge(builder, "to_local", flat, split, (own,))
             count, cells = self._program.ragged("segments", samples), self._program.ragged("cells", 2)
             flags = self._index(op, queries).flags, self._index(op, keys).flags
             shapes = [(count, 5), (2, self._program.ragged("ends", samples + 1)), (cells,)]
-            self._made[key] = builder.ragged_call(SEGMENTS, shapes, mask, *flags, *lengths, op["is_causal"]).results
+            self._made[key] = builder.ragged_call(
+                SEGMENTS, shapes, mask, sizes, *flags, *lengths, op["is_causal"]
+            ).results
         return self._made[key]  # type: ignore[no-any-return]
 
 

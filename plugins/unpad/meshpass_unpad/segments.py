@@ -21,11 +21,17 @@ class Segment(NamedTuple):
 
 
 def find_segments(
-    mask: Tensor | None, live_queries: Tensor, live_keys: Tensor, query_length: int, key_length: int, is_causal: bool
+    mask: Tensor | None,
+    mask_sizes: list[int],
+    live_queries: Tensor,
+    live_keys: Tensor,
+    query_length: int,
+    key_length: int,
+    is_causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A table of segments on the host, where the queries and the keys of each end, and the masks of irregular ones.
 
-    Together the segments have every query and every key, in order.
+    `mask` is flat, and `mask_sizes` are its last two. Together the segments have every query and every key, in order.
     """
     device, numbers = live_queries.device, live_queries.nonzero()[:, 0]
     samples, positions = numbers // query_length, numbers % query_length
@@ -36,7 +42,10 @@ def find_segments(
         last = positions if is_causal else live_keys.sum(1)[samples] - 1
         counts = last + 1
     else:
-        allowed = mask[:, 0].expand(len(live_keys), query_length, key_length)[samples, positions] & live_keys[samples]
+        allowed = (
+            mask.view(-1, *mask_sizes).expand(len(live_keys), query_length, key_length)[samples, positions]
+            & live_keys[samples]
+        )
         bits = allowed.view(torch.uint8)
         first, last = bits.argmax(1), key_length - 1 - bits.flip(1).argmax(1)
         counts = bits.sum(1, dtype=torch.int32).long()

@@ -60,10 +60,19 @@ def test_each_loss(loss):
     assert unpacked_products(plan) == ["head"] * (loss in ("first", "last", "mean"))
 
 
+@pytest.mark.sweep
 def test_an_encoder_and_a_decoder_whose_lengths_vary():
     batches = [padded_batch(seed, 6, length) for seed, length in enumerate((7, 9, 6))]
     plan = assert_equals_reference(job(has_encoder=True, layers=1), batches, ASKED | {"accumulate_steps": 2}, ranks=2)
     assert not unpacked_products(plan)
+
+
+def test_new_lengths_compile_nothing():
+    engine, plans = auto.Engine(*job("window", layers=1)(), strategy=ASKED), set()
+    for length in (7, 9, 6, 11):
+        engine.step(padded_batch(length, length=length))
+        plans.add(engine._stepper.last_plan)
+    assert len(plans) == 2
 
 
 def test_layers_compute_the_real_rows_and_the_last_only_the_labelled_ones():

@@ -58,6 +58,7 @@ class Assumptions:
         read_values: the paths of outside tensors whose values Python took, as with `item`.
         outside_parameters: the tensors outside the model that plain PyTorch would give a gradient.
         reads_flags: the code asked which of the model's tensors need a gradient.
+        uses_outside_tensors: the program has the values of a tensor that is neither the model's nor the batch's.
     """
 
     inputs: HostInputs
@@ -70,6 +71,7 @@ class Assumptions:
     read_values: set[str] = field(default_factory=set)
     outside_parameters: dict[str, torch.Tensor] = field(default_factory=dict)
     reads_flags: bool = False
+    uses_outside_tensors: bool = False
     warnings: list[str] = field(default_factory=list)
 
 

@@ -27,6 +27,7 @@ class Guards:
     compared by value, so that an equal configuration, or a lambda made anew, needs no new program.
 
     Attributes:
+        tokens: what the state was, by path.
         pinned: while it is set, the guards hold and these are the `values`, so that an earlier call can be repeated.
     """
 
@@ -34,7 +35,7 @@ class Guards:
         self.assumptions, self.subject, self._constants = assumptions, subject, constants
         self.pinned: dict[str, Any] | None = None
         walk = self._walk()
-        self._expected = self._tokens(walk)
+        self.tokens = self._tokens(walk)
         self._watch(walk)
 
     def hold(self) -> bool:
@@ -50,7 +51,7 @@ class Guards:
                     slot.value = now
             self._list_checks()
             if not self._is_untouched():
-                if self._tokens(walk := self._walk()) != self._expected:
+                if self._tokens(walk := self._walk()) != self.tokens:
                     return False
                 self._watch(walk)
         if not self._loose:
@@ -69,6 +70,10 @@ class Guards:
         if self.pinned is not None:
             return self.pinned
         return {slot.path: slot.holder.get(slot.key) for slot in self._loose}
+
+    def reached(self) -> list[Any]:
+        """Everything that they compare."""
+        return [slot.value for slot in self._slots]
 
     def numbers(self) -> dict[str, Any]:
         """The numbers that the program takes as inputs, on which all ranks must agree."""
@@ -90,7 +95,7 @@ class Guards:
         """Each path at which the guards fail, with what was there and what is now, where a slot has those."""
         walk = self._walk()
         now, then = self._tokens(walk), {slot.path: slot.value for slot in self._slots}
-        paths = [path for path in (*self._expected, *now) if self._expected.get(path) != now.get(path)]
+        paths = [path for path in (*self.tokens, *now) if self.tokens.get(path) != now.get(path)]
         values = {path: slot.value for path, slot in walk.slots.items()}
         paths = [path if path in values else path.removesuffix(".data") for path in paths]
         for formula, outcome in self.assumptions.conditions.items():
@@ -104,7 +109,7 @@ class Guards:
 
     def _baked_in(self) -> dict[str, Hashable]:
         return {
-            slot.path: self._expected[slot.path]
+            slot.path: self.tokens[slot.path]
             for slot in self._slots
             if issubclass(type(slot.value), (*PLAIN, torch.Tensor, FunctionType))
         }
@@ -139,7 +144,7 @@ class Guards:
         self._loose = [slot for path, slot in walk.slots.items() if path in assumed.loose]
         formulas = [*(formula for formula, _ in assumed.inputs.tensors), *assumed.inputs.passed]
         self._used = sorted({path for formula in formulas for path in formula.paths})
-        self._slots = [s for path, s in walk.slots.items() if path in self._expected and path not in assumed.loose]
+        self._slots = [s for path, s in walk.slots.items() if path in self.tokens and path not in assumed.loose]
         self._list_checks()
         objects = [slot.value for slot in self._slots if isinstance(slot.value, torch.nn.Module)]
         self._objects, self._classes = objects, list(map(type, objects))
@@ -147,7 +152,7 @@ class Guards:
         sized = [holder for holder in sized if not holder.path.endswith(HOOK_OPTIONS)]
         self._sized = [_container(h) for h in sized if h.is_read or isinstance(_container(h), Mapping)]
         self._lengths = list(map(len, self._sized))
-        self._probes = [(read, self._expected[path]) for path, read in walk.probes.items() if path in self._expected]
+        self._probes = [(read, self.tokens[path]) for path, read in walk.probes.items() if path in self.tokens]
         self._probes += [(h.target.copy, h.target.copy()) for h in sized if isinstance(h, SetHolder)]
 
     def _list_checks(self) -> None:

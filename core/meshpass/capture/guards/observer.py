@@ -365,6 +365,7 @@ class Observer(Walk):
 
     def _conclude(self, changes: list[tuple[Holder, dict[Any, Any], list[Any]]]) -> None:
         assumed = self.assumptions
+        assumed.uses_outside_tensors = bool(self.touched)
         tensors = {
             slot.path: self._stand_ins.get(slot, slot.value)
             for slot in self.slots.values()
