@@ -38,6 +38,8 @@ nav:
       - plugins/expert.md
       - plugins/inductor.md
       - plugins/context.md
+      - plugins/unpad.md
+      - plugins/fusion.md
       - plugins/planner.md
       - plugins/reshard.md
       - plugins/overlap.md

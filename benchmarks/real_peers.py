@@ -97,7 +97,8 @@ class PackedLlama(nn.Module):
             *(one.transpose(0, 1)[None].split(lengths, 2) for one in (turned(query), turned(key), value)), strict=True
         )
         mixed = [
-            F.scaled_dot_product_attention(*one, is_causal=True, enable_gqa=True)[0].transpose(0, 1) for one in samples
+            F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+            for q, k, v in samples
         ]
         result: Tensor = layer.o_proj(torch.cat(mixed).flatten(1))
         return result

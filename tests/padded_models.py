@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 VOCAB, WIDTH, HEADS, LONGEST = 19, 8, 4, 12
-ATTENTIONS = ["causal", "window", "documents", "both ways", "no mask", "added", "filled", "biased"]
+ATTENTIONS = ["causal", "window", "documents", "both ways", "no mask", "added", "filled", "biased", "triangle", "band"]
 LOSSES = [
     *("shifted", "transposed", "likelihood", "weighted", "by mask", "preference", "by hand", "z loss"),
     *("first", "last", "mean"),
@@ -24,6 +24,8 @@ def attend(form, query, key, value, mask, positions):
         else:
             scores = scores.masked_fill(~real, -1e9).masked_fill(~causal, -1e9)
         return scores.softmax(-1) @ value
+    if form == "triangle":
+        return (query @ key.mT).masked_fill(~causal, -torch.inf).softmax(-1) @ value
     if form == "no mask":
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)
     documents = (positions == 0).cumsum(1)
@@ -31,6 +33,7 @@ def attend(form, query, key, value, mask, positions):
         "causal": lambda: real & causal,
         "window": lambda: real & causal & (columns > rows - 3),
         "documents": lambda: real & causal & (documents[:, None, :, None] == documents[:, None, None, :]),
+        "band": lambda: (rows - columns).abs() < 2,
         "both ways": lambda: real,
         "biased": lambda: torch.where(real, -0.1 * (rows - columns).abs().to(query.dtype), -torch.inf),
     }

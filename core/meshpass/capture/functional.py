@@ -62,6 +62,6 @@ def _inline_regions(module: GraphModule) -> None:
         with graph.inserting_before(node):
             results = graph.graph_copy(body.graph, copies)  # type: ignore[arg-type]
         for user in list(node.users):
-            user.replace_all_uses_with(results[user.args[1]] if isinstance(results, tuple | list) else results)  # type: ignore[index]
+            user.replace_all_uses_with(results[user.args[1]] if isinstance(results, tuple | list) else results)
             graph.erase_node(user)
         graph.erase_node(node)

@@ -70,9 +70,9 @@ class KernelLowering:
     def forward(self, op: Op, operands: list[Var]) -> list[Var]:
         """The variables of the results of a torch op or an autograd function."""
         if op.target is not None and op.starts_ragged_size:
-            args, kwargs = call_arguments(op.target, op.args_with(operands))
+            given, keywords = call_arguments(op.target, op.args_with(operands))
             results = [self.dense(value) for value in op.results]
-            self.calls.append(Call(op.target, args, kwargs, results[0] if len(results) == 1 else [*results], op))
+            self.calls.append(Call(op.target, given, keywords, results[0] if len(results) == 1 else [*results], op))
             return results
         shapes = [value.local_shape(self.rank) for value in op.results]
         self._ragged_operands[op] = [var for var in operands if any(map(is_ragged_size, var.tensor.shape))]

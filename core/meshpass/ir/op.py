@@ -197,7 +197,7 @@ class Op:
     @property
     def starts_ragged_size(self) -> bool:
         """Whether a result has a ragged size that no operand has, so that only running the op can tell it."""
-        made = [size for value in self.results for size in value.shape if is_ragged_size(size)]
+        made: list[Any] = [size for value in self.results for size in value.shape if is_ragged_size(size)]
         return bool(made) and not names_in(made) <= names_in(sizes_in([value.shape for value in self.operands]))
 
     @property

@@ -15,7 +15,7 @@ def matrix_product(name: str) -> Product:
     `name` is that of an operator, as `namespace::name`, or empty for torch's own kernels.
     """
     namespace, _, operator = name.partition("::")
-    return getattr(getattr(torch.ops, namespace), operator).default if name else _plain  # type: ignore[no-any-return]
+    return getattr(getattr(torch.ops, namespace), operator).default if name else _plain
 
 
 def _plain(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor, adds: bool) -> object:

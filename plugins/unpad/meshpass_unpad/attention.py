@@ -55,7 +55,7 @@ def forward(
             continue
         operands, mask = _operands(query[queries], key[keys], value[keys]), _mask_of(segment, cells, log_sums)
         if query.is_cuda:
-            made = _efficient_forward(*operands, mask, segment.mask == CAUSAL, scale)
+            made = _efficient_forward(operands, mask, segment.mask == CAUSAL, scale)
         else:
             made = aten._scaled_dot_product_flash_attention_for_cpu(
                 *operands, 0.0, segment.mask == CAUSAL, attn_mask=mask, scale=scale
@@ -90,7 +90,7 @@ def backward(
         given = _operands(gradient[queries], query[queries], key[keys], value[keys], result[queries])
         mask, is_causal = _mask_of(segment, cells, log_sums), segment.mask == CAUSAL
         if query.is_cuda:
-            made = _efficient_backward(*given[:4], mask, is_causal, scale)
+            made = _efficient_backward(given[0], given[1:4], mask, is_causal, scale)
         else:
             made = aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *given, log_sums[queries], 0.0, is_causal, attn_mask=mask, scale=scale
@@ -140,29 +140,27 @@ def _no_draws(like: Tensor) -> list[Tensor]:
     return [like.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ())]
 
 
-def _for_efficient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Any]:
+def _for_efficient(operands: list[Tensor], mask: Tensor | None) -> list[Any]:
     """That kernel takes no groups, and needs each row of a mask to be aligned."""
-    keys = [tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value)]
+    query, *shared = operands
+    keys = [tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in shared]
     if mask is not None:
         padded = torch.nn.functional.pad(mask.to(query.dtype), (0, -mask.shape[-1] % _MASK_ALIGNMENT))
         mask = padded[..., : mask.shape[-1]].expand(1, query.shape[1], -1, -1)
     return [query, *keys, mask]
 
 
-def _efficient_forward(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float
-) -> Any:
-    operands = _for_efficient(query, key, value, mask)
-    return aten._scaled_dot_product_efficient_attention(*operands, True, 0.0, is_causal, scale=scale)
+def _efficient_forward(operands: list[Tensor], mask: Tensor | None, is_causal: bool, scale: float) -> Any:
+    given = _for_efficient(operands, mask)
+    return aten._scaled_dot_product_efficient_attention(*given, True, 0.0, is_causal, scale=scale)
 
 
 def _efficient_backward(
-    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float
+    gradient: Tensor, operands: list[Tensor], mask: Tensor | None, is_causal: bool, scale: float
 ) -> list[Tensor]:
     """Forward runs again, since its sums have a padded layout of their own."""
-    operands = _for_efficient(query, key, value, mask)
-    made = aten._scaled_dot_product_efficient_attention(*operands, True, 0.0, is_causal, scale=scale)
+    given, made = _for_efficient(operands, mask), _efficient_forward(operands, mask, is_causal, scale)
     of_query, *of_copies, _ = aten._scaled_dot_product_efficient_attention_backward(
-        gradient.contiguous(), *operands, *made, 0.0, [True, True, True, False], is_causal, scale=scale
+        gradient.contiguous(), *given, *made, 0.0, [True, True, True, False], is_causal, scale=scale
     )
-    return [of_query, *(one.unflatten(1, (key.shape[1], -1)).sum(2) for one in of_copies)]
+    return [of_query, *(one.unflatten(1, (operands[1].shape[1], -1)).sum(2) for one in of_copies)]

@@ -29,9 +29,9 @@ from meshpass_unpad.rows import Form, Rows, carried, count_of, flat_shards, piec
 
 
 class Place(NamedTuple):
-    """Where rows are packed: each rank of `mesh` packs those of `count` that `edges` give it."""
+    """Where rows are packed: each rank of `mesh` packs those of its `rows` that `edges` give it."""
 
-    count: int
+    rows: int
     edges: tuple[tuple[str, Placement], ...]
     mesh: ProcessMesh
     stage: int | None
@@ -76,6 +76,8 @@ class Chooser:
                 continue
             if op in self._needs.of_attention:
                 packing = self._of_attention(op)
+            elif op in self._known.masked or (op.record.flops and self._known.from_batch.issuperset(op.operands)):
+                continue  # Scores are larger than what packing them would save.
             else:
                 options = (self._of_op(op, *entry) for entry in self._needs.of_ops.get(op, {}).items())
                 packing = next(filter(None, options), None)
@@ -142,7 +144,7 @@ class Chooser:
                 return None
             edges = tuple((axis, Shard(0, 1, shape[2])) for axis, _ in place.edges)
             rows = rows_along(shape, (0, 2))
-            sides.append(Packed(rows, live, place._replace(count=count_of(rows), edges=edges)))
+            sides.append(Packed(rows, live, place._replace(rows=count_of(rows), edges=edges)))
         return Packing((*sides, *[None] * (mask is not None)), (sides[0],))
 
     def _compares_documents(self, mask: Value) -> bool:
@@ -183,7 +185,7 @@ def _cuts(placement: Placement, rows: Rows) -> bool:
 
 
 def _has_one_head(mask: Value) -> bool:
-    return len(mask.shape) == 4 and mask.shape[1] == 1
+    return len(mask.shape) == 2 or (len(mask.shape) == 4 and mask.shape[1] == 1)
 
 
 def _is_static(item: object) -> bool:

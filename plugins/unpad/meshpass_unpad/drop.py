@@ -14,7 +14,7 @@ from meshpass_unpad.work import Work
 
 _FEWEST_FLOPS = 2e7
 """Of a micro-batch's forward. Below this, finding the live rows costs more than computing all."""
-_LEAST_DEAD_SHARE = 0.03
+_LEAST_PACKED_SHARE, _LEAST_DEAD_SHARE = 0.1, 0.03
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,15 @@ class DropDeadRows(PrePass):
         if not (self.is_asked_for or has_tokens):
             return
         known = Known(program)
-        if not self.is_asked_for and sum(map(known.flops_of, program.ops)) < _FEWEST_FLOPS:
+        if (total := sum(map(known.flops_of, program.ops))) < _FEWEST_FLOPS and not self.is_asked_for:
             return
         if context.strategy.cuda_graphs:
             context.note("unpad drops no rows: cuda_graphs replays one number of them")
             return
         needs = Needs(program, context, known)
         packings = Chooser(program, context, known, needs, {}).choose()
+        if not self.is_asked_for and sum(map(known.flops_of, packings)) < _LEAST_PACKED_SHARE * total:
+            packings = {}
         if packings and not (self.is_asked_for or needs.has_keys or _looks_padded(program, context, known, packings)):
             context.note("unpad drops no rows: nothing shows that batches have padding. If they do, write `unpad: {}`")
             return

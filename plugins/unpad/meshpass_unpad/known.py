@@ -19,6 +19,7 @@ class Known:
         samples: how many a micro-batch has.
         weighted: the values that are computed from a parameter.
         from_batch: those that are computed from the batch.
+        masked: the ops that `masks_in` has found to mask scores. What they give for a hidden key has to stay.
     """
 
     def __init__(self, program: Program) -> None:
@@ -35,6 +36,7 @@ class Known:
         for op in program.ops:
             if op.is_random or op.record.has_effect or (op.target is None and op.kind not in _PLAIN):
                 unsteady += op.results
+        self.masked: set[Op] = set()
         self._unknown = self.weighted | program.downstream(unsteady)
 
     def __contains__(self, value: object) -> bool:
@@ -59,6 +61,7 @@ class Known:
         own, sources = self._mask_of(op)
         if not sources:
             return None if self._may_be_masked(scores) else ()
+        self.masked.add(op)
         for source in sources:
             if (found := self.masks_in(source)) is None:
                 return None

@@ -83,6 +83,7 @@ class Sets:
 
     def __init__(self) -> None:
         self._terms: dict[Hashable, Term] = {}
+        self._closed: dict[Term, set[tuple[Mask, ...]]] = {}
 
     def _term(
         self,
@@ -146,40 +147,57 @@ class Sets:
 
         return self._term(("picked", index, length), build)
 
-    def up_to(self, live: Live, samples: int, length: int) -> Live:
-        """The rows of each sample up to its last live one, which is what causal attention looks at."""
-        if len(live) == 1 and next(iter(live)).covers:
+    def up_to(self, live: Live, samples: int, length: int, masks: tuple[Mask, ...] = ()) -> Live:
+        """The rows of each sample up to its last live one, which is what causal attention looks at.
+
+        If `masks` turn out not to make it causal, all rows.
+        """
+        if len(live) == 1 and masks in self._closed.get(next(iter(live)), ()):
             return live
 
         def build(maker: Maker) -> Value:
             positions = maker.call(aten.add.Tensor, maker.call(aten.arange.default, length), 1)
             ends = maker.call(aten.mul.Tensor, maker.of(live, (samples, length)), positions)
-            return maker.call(aten.le.Tensor, positions, maker.call(aten.amax.default, ends, [1], True))
+            found = maker.call(aten.le.Tensor, positions, maker.call(aten.amax.default, ends, [1], True))
+            if not masks:
+                return found
+            is_later = maker.call(aten.gt.Tensor, positions, maker.builder.reshape(positions, (length, 1)))
+            ahead = maker.call(aten.logical_and.default, _allowed_by(maker, masks, HIDDEN), is_later)
+            has_others = maker.call(aten.logical_or.default, ahead, _blind(maker, masks))
+            return maker.call(aten.logical_or.default, found, maker.call(aten.any.default, has_others))
 
         covers = live.union(*(term.covers for term in live))
-        return self._term(("up to", live, length), build, within=live, covers=covers, is_keys=True)
+        (made,) = self._term(("up to", live, length, masks), build, within=live, covers=covers, is_keys=True)
+        # It has either all rows or a prefix of each sample, so it also serves the masks that those before it served.
+        self._closed[made] = {masks}.union(*(self._closed.get(term, ()) for term in live))
+        return frozenset([made])
 
     def attended(self, masks: tuple[Mask, ...], samples: int, length: int) -> Live:
         """The keys that some query may look at."""
 
-        def allowed(maker: Maker, threshold: float) -> Value:
-            each = (_allowed(maker, mask, threshold) for mask in masks)
-            found = reduce(lambda a, b: maker.call(aten.logical_and.default, a, b), each)
-            return maker.builder.reshape(found, (*[1] * (4 - len(found.shape)), *found.shape))
-
         def build(maker: Maker) -> Value:
-            keys = maker.call(aten.any.dims, allowed(maker, HIDDEN), [1, 2])
+            keys = maker.call(aten.any.dims, _allowed_by(maker, masks, HIDDEN), [1, 2])
             if any(mask.is_finite for mask in masks):
-                # A query from which a finite number hides every key looks at them all.
-                is_blind = maker.call(aten.logical_not.default, maker.call(aten.any.dim, allowed(maker, HIDDEN / 2), 3))
-                has_blind = maker.call(aten.any.dims, is_blind, [1, 2])
                 keys = maker.call(
-                    aten.logical_or.default, keys, maker.builder.reshape(has_blind, (*has_blind.shape, 1))
+                    aten.logical_or.default, keys, maker.call(aten.any.dims, _blind(maker, masks), [1, 2])
                 )
             return maker.call(aten.expand.default, keys, (samples, length))
 
         sources = [(mask.value, 0) for mask in masks]
         return self._term(("attended", masks, samples, length), build, sources, is_keys=True)
+
+
+def _blind(maker: Maker, masks: tuple[Mask, ...]) -> Value:
+    """The queries from which every key is hidden. If a finite number hides them, such a query looks at them all."""
+    return maker.call(
+        aten.logical_not.default, maker.call(aten.any.dim, _allowed_by(maker, masks, HIDDEN / 2), 3, True)
+    )
+
+
+def _allowed_by(maker: Maker, masks: tuple[Mask, ...], threshold: float) -> Value:
+    each = (_allowed(maker, mask, threshold) for mask in masks)
+    found = reduce(lambda a, b: maker.call(aten.logical_and.default, a, b), each)
+    return maker.builder.reshape(found, (*[1] * (4 - len(found.shape)), *found.shape))
 
 
 def _allowed(maker: Maker, mask: Mask, threshold: float) -> Value:

@@ -12,6 +12,7 @@ from meshpass_unpad.rows import Dims, Part, Rows, carried, count_of, rows_along
 
 ATTENTION = "aten.scaled_dot_product_attention"
 _SOFTMAXES = ("aten.softmax", "aten._softmax", "aten._safe_softmax")
+_KEEP_ZEROS = ("aten.native_dropout", "aten.mul")
 
 Need = dict[Rows, Live]
 """An element counts only if its row is live in each entry. With no entry, all count."""
@@ -35,7 +36,7 @@ class Needs:
         self._stops: list[tuple[Op, Value]] = []
         self._needs: dict[Value, Need] = {}
         self._nonzero: dict[Value, Need] = {}
-        self._keys: dict[Op, Need] = {}
+        self._causal: dict[Value, tuple[Mask, ...]] = {}
         ops = [op for op in program.ops if not known.weighted.isdisjoint(op.operands)]
         for op in ops:
             self._note_zeros(op)
@@ -109,14 +110,14 @@ class Needs:
                 need[rows] = self.sets.both(need[rows], live) if rows in need else live
         self.of_ops[op] = need
         given = [_carry(need, anchor, dims) for dims in rule.operands]
-        for position, more in self._spared(op, rule):
+        for position, more in self._spared(op, rule, given):
             given[position] = more | given[position]
         return given
 
-    def _spared(self, op: Op, rule: Rule) -> list[tuple[int, Need]]:
+    def _spared(self, op: Op, rule: Rule, given: list[Need]) -> list[tuple[int, Need]]:
         """What the op itself leaves out of an operand, by its position."""
-        if op in self._keys:
-            return [(0, self._keys[op])]
+        if op.kind in _SOFTMAXES:
+            return [(0, self._nonzero_in(op.result, self._needs.get(op.result, {})))]
         if op.kind in ("aten.slice", "aten.select"):
             return [(0, self._cut_from(op))]
         if op.kind == "aten.gather" and len(shape := op["self"].shape) > 2 and op["dim"] % len(shape) == 1:
@@ -136,7 +137,12 @@ class Needs:
         alone = [position for position in range(len(op.operands)) if frozenset({position}) in rule.linear]
         factors = range(2) if op.kind == "aten.mul" and len(op.operands) == 2 else alone
         return [
-            (position, _carry(self._nonzero_in(op.operands[other]), rule.operands[other], rule.operands[position]))
+            (
+                position,
+                _carry(
+                    self._nonzero_in(op.operands[other], given[other]), *(rule.operands[i] for i in (other, position))
+                ),
+            )
             for position in factors
             for other in factors
             if other != position
@@ -174,18 +180,26 @@ class Needs:
         is_mask = self._known.is_data(value) and 0 < len(rows) <= 2 and math.prod(shape) != self._known.samples
         return {rows: self.sets.unlike(value, number)} if is_mask else {}
 
-    def _nonzero_in(self, value: Value) -> Need:
+    def _nonzero_in(self, value: Value, need: Need) -> Need:
+        """Where it may be other than zero, as far as it is needed."""
+        if value in self._causal and (queries := need.get(rows_along(shape := value.shape, (0, 2)))):
+            return {rows_along(shape, (0, 3)): self.sets.up_to(queries, shape[0], shape[2], self._causal[value])}
         return self._nonzero.get(value) or self._unlike(value, 0)
 
     def _note_zeros(self, op: Op) -> None:
         """A softmax is zero at the keys that its mask hides, and so is what is linear in it."""
-        is_over_keys = op.kind in _SOFTMAXES and len(shape := op.result.shape) == 4 and op["dim"] % 4 == 3
-        if is_over_keys and (keys := self._attended(self._known.masks_in(op["self"]), shape[0], shape[3])):
-            self._keys[op] = self._nonzero[op.result] = {rows_along(shape, (0, 3)): keys}
+        if op.kind in _SOFTMAXES and len(shape := op.result.shape) == 4 and op["dim"] % 4 == 3:
+            if keys := self._attended(masks := self._known.masks_in(op["self"]), shape[0], shape[3]):
+                self._nonzero[op.result] = {rows_along(shape, (0, 3)): keys}
+            elif masks and shape[2] == shape[3] != 1:
+                self._causal[op.result] = masks
+        for value in (value for value in op.operands if value in self._causal):
+            if (op.record.is_cast or op.kind in _KEEP_ZEROS) and op.results[0].shape == value.shape:
+                self._causal[op.results[0]] = self._causal[value]
         for position, value in enumerate(op.operands):
             if value in self._nonzero and not op.record.flops and (rule := self._rule(op)) is not None:
                 is_linear = frozenset({position}) in rule.linear and op.kind != "aten.div"
-                if is_linear or op.kind in ("aten.native_dropout", "aten.mul"):
+                if is_linear or op.kind in _KEEP_ZEROS:
                     self._nonzero[op.results[0]] = _carry(
                         self._nonzero[value], rule.operands[position], rule.results[0]
                     )
@@ -201,7 +215,9 @@ class Needs:
         query_rows, key_rows = rows_along(query, (0, 2)), rows_along(key, (0, 2))
         queries, keys = self._needs.get(op.result, {}).get(query_rows), None
         if mask is not None and not op["is_causal"]:
-            keys = self._attended(self._known.masks_in(mask), key[0], key[2])
+            keys = self._attended(masks := self._known.masks_in(mask), key[0], key[2])
+            if keys is None and masks and queries and query[2] == key[2]:
+                queries = keys = self.sets.up_to(queries, query[0], query[2], masks)
         elif op["is_causal"] and queries and query[2] == key[2]:
             queries = keys = self.sets.up_to(queries, query[0], query[2])
         if queries and keys and count_of(query_rows) == count_of(key_rows) and self._is_self_attention(op):
@@ -215,7 +231,7 @@ class Needs:
 
     def _projected_from(self, value: Value) -> set[Value]:
         """The inputs of the products that it comes from."""
-        found, seen, unseen = set(), {value}, [value]
+        found, seen, unseen = set[Value](), {value}, [value]
         while unseen and len(seen) < 200:
             if (op := unseen.pop().producer) is None:
                 continue

@@ -82,7 +82,7 @@ class Packer:
                     value.replace_uses(self._unpacked(builder, op, value, made, given, has_zeros=True))
                 else:
                     self._inside[value] = made, given
-        for op in reversed(self._packings):
+        for op in reversed(list(self._packings)):
             for value in (value for value in op.results if value.users):
                 builder = Builder(self._program).before(op, mesh=self._mesh_of(op, self._packings[op].own.place))
                 value.replace_uses(self._unpacked(builder, op, value, *self._inside[value]))
@@ -99,7 +99,8 @@ class Packer:
         return Builder(self._program).before(op, tags={}, mesh=self._mesh_of(op, place))
 
     def _usual(self, place: Place) -> int:
-        return -(-typical(place.count) // math.prod(place.mesh.size(axis) for axis, _ in place.edges))
+        rows: int = typical(place.rows)
+        return -(-rows // math.prod(place.mesh.size(axis) for axis, _ in place.edges))
 
     def _index(self, op: Op, packed: Packed) -> _Index:
         live, place = packed.live, packed.place
@@ -116,7 +117,7 @@ class Packer:
         return self._indices[live, place]
 
     def _size(self, live: Live, place: Place) -> Any:
-        key = live, place.count, place.edges
+        key = live, place.rows, place.edges
         if key not in self._sizes:
             self._sizes[key] = self._program.ragged(f"live{len(self._sizes)}", self._usual(place), is_steady=True)
         return self._sizes[key]
@@ -193,12 +194,12 @@ class Packer:
         mask, place, lengths = op["attn_mask"], queries.place, (op["query"].shape[2], op["key"].shape[2])
         if (key := (mask, queries, keys, op["is_causal"])) not in self._made:
             builder, samples = self._early(op, place), max(self._usual(place) // typical(lengths[0]), 1)
-            sizes = [] if mask is None else list(mask.shape[2:])
+            sizes = [] if mask is None else list(mask.shape[-2:])
             if mask is not None:  # Flat, since a shape cannot have both a ragged size and one of the batch's.
                 split: dict[str, Placement] = {axis: Shard(0, 1, math.prod(sizes)) for axis, _ in place.edges}
                 own = self._program.ragged("mask", math.prod(typical(sizes), start=samples))
                 flat = builder.reshape(self._fetch(op, place, mask), (mask.numel,))
-                mask = flat if mask.shape[0] == 1 else _edge(builder, "to_local", flat, split, (own,))
+                mask = flat if mask.shape[:-2] in ((), (1, 1)) else _edge(builder, "to_local", flat, split, (own,))
             count, cells = self._program.ragged("segments", samples), self._program.ragged("cells", 2)
             flags = self._index(op, queries).flags, self._index(op, keys).flags
             shapes = [(count, 5), (2, self._program.ragged("ends", samples + 1)), (cells,)]

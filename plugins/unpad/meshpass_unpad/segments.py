@@ -51,7 +51,7 @@ def find_segments(
         counts = bits.sum(1, dtype=torch.int32).long()
     ranges = torch.stack([places[samples, first], places[samples, last] + 1, counts]).cpu()
     segments, cells, used = [], [], 0
-    for segment in _cut(*ranges, int(live_keys.sum())):
+    for segment in _cut(ranges, int(live_keys.sum())):
         if segment.mask >= 0:
             assert allowed is not None
             rows, keys = slice(segment.first_query, segment.first_query + segment.queries), _keys_of(segment)
@@ -67,9 +67,9 @@ def _keys_of(segment: Segment) -> slice:
     return slice(segment.first_key, segment.first_key + segment.keys)
 
 
-def _cut(starts: Tensor, stops: Tensor, counts: Tensor, keys: int) -> list[Segment]:
+def _cut(ranges: Tensor, keys: int) -> list[Segment]:
     """From the range and the number of each query's keys."""
-    found: list[Segment] = []
+    (starts, stops, counts), found = ranges.unbind(), list[Segment]()
     reach = torch.where(counts == 0, 0, stops).cummax(0).values
     starts, stops = torch.where(counts == 0, reach, starts), torch.where(counts == 0, reach, stops)
     later = starts.flip(0).cummin(0).values.flip(0)

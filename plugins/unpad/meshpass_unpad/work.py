@@ -28,7 +28,7 @@ class Work:
         """For the ops that are to be packed."""
         by_set: dict[Live, float] = defaultdict(float)
         for op, packing in packings.items():
-            by_set[packing.own.live] += known.flops_of(op) / typical(packing.own.place.count)
+            by_set[packing.own.live] += known.flops_of(op) / typical(packing.own.place.rows)
         flops: dict[Sign, int] = defaultdict(int)
         for live, count in by_set.items():
             terms = sorted(in_order(live), key=lambda term: not term.is_keys)

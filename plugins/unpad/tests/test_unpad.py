@@ -8,9 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import meshpass_unpad
 from meshpass import auto
 from meshpass.testing import assert_equals_reference, only_plugins, simulate
+from meshpass_unpad import attention, segments
 
 ASKED = {"unpad": {}}
-WITHOUT_KERNEL = ("added", "filled", "biased")
+WITHOUT_KERNEL = ("added", "filled", "biased", "triangle")
 
 
 @pytest.fixture(autouse=True)
@@ -45,12 +46,17 @@ def rows_computed(batch, strategy=ASKED, columns=12, **settings):
     return seen.rows
 
 
-@pytest.mark.parametrize("attention", ATTENTIONS)
-def test_each_attention_with_padding_on_either_side(attention):
+@pytest.mark.parametrize("form", ATTENTIONS)
+def test_each_attention_with_padding_on_either_side(form):
     batches = [padded_batch(seed, 5, side=side) for seed, side in enumerate(("right", "left", "left"))]
-    plan = assert_equals_reference(job(attention), batches, ASKED, ranks=2)
+    plan = assert_equals_reference(job(form), batches, ASKED, ranks=2)
     assert not unpacked_products(plan)
-    assert len(plan.global_program.find("meshpass_unpad.attend")) == (0 if attention in WITHOUT_KERNEL else 2)
+    assert len(plan.global_program.find("meshpass_unpad.attend")) == (0 if form in WITHOUT_KERNEL else 2)
+
+
+def test_a_mask_of_positions_alone_spares_the_rows_after_the_last_label():
+    batch = padded_batch(3)
+    assert rows_computed(batch, attention="triangle")[0] == batch["mask"].sum() - len(batch["mask"])
 
 
 @pytest.mark.parametrize("loss", LOSSES[1:])
@@ -184,3 +190,25 @@ def test_functions_and_heads_that_pick_their_rows(head, ranks):
     plan = assert_equals_reference(make, [padded_batch(0), padded_batch(1)], ASKED, ranks=ranks)
     functions = [op for op in plan.global_program.find("function") if op["call"].body is None]
     assert not unpacked_products(plan) and all("ragged" in str(op.result.shape) for op in functions)
+
+
+@pytest.mark.parametrize("form", ["added", "filled"])
+def test_masked_scores_of_one_sample_stay_masked(form):
+    assert_equals_reference(job(form, layers=1), [padded_batch(804, 1, 8)], ASKED, ranks=1)
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_the_calls_of_cudas_kernels_fit_their_schemas(monkeypatch, is_causal):
+    """On meta tensors that pass for CUDA's: one flash call for plain segments, and the efficient kernel for a mask."""
+    flags = torch.ones(12, dtype=torch.bool)
+    mask = torch.ones(2, 6, 6, dtype=torch.bool).tril() if is_causal else torch.rand(2, 6, 6) < 0.7
+    table, ends, cells = segments.find_segments(mask.flatten(), [6, 6], flags, flags, 6, 6, False)
+    query, key = (torch.empty(1, heads, 12, 8, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    with torch.profiler.profile() as profile:
+        plan = table, ends.to("meta"), cells.to("meta"), 0.3
+        result, log_sums = attention.forward(query, key, key, *plan)
+        gradients = attention.backward(result, query, key, key, result, log_sums, *plan)
+    made, declared = (result, log_sums, *gradients), (*attention.allocate_results(query), query, key, key)
+    assert [one.shape for one in made] == [one.shape for one in declared]
+    assert ("aten::_flash_attention_backward" in {event.name for event in profile.events()}) == is_causal

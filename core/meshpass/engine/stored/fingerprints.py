@@ -59,7 +59,7 @@ def of_job(request: Request) -> str:
 
 def of_state(guards: Guards) -> str:
     """The Python state that the step read, and the files whose code it ran."""
-    ran = dict(event[1:] for event in guards.assumptions.events if event[0] == "code")
+    ran = {event[1]: event[2] for event in guards.assumptions.events if event[0] == "code"}
     for code, variables in ran.items():
         is_loose = variables and variables is not globals_of(variables.get("__name__"))
         if is_loose and any(name in variables and not name.startswith("_") for name in code.co_names):
