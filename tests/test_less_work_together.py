@@ -3,7 +3,7 @@
 import pytest
 import torch
 from padded_models import job, padded_batch
-from tiny_models import MODELS, TOLERANCE
+from tiny_models import SIZES, TOLERANCE, hf
 from tiny_models import batches as text
 from tiny_models import job as family
 
@@ -67,11 +67,11 @@ def test_in_the_users_own_loop_with_shares_of_their_own_length():
 
     def make():
         torch.manual_seed(0)
-        return MODELS["llama"]().double()
+        return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=4096, **SIZES)).double()
 
     def loop():
         model = make()
-        model, optimizer = auto.parallelize(model, torch.optim.SGD(model.parameters(), 0.1), LESS)
+        model, optimizer = auto.parallelize(model, torch.optim.SGD(model.parameters(), 0.1), {"unpad": {}})
         for step in (0, 1, 0, 1, 0):
             model(**batch(step, this_rank()), use_cache=False).loss.backward()
             optimizer.step()
@@ -110,3 +110,17 @@ def test_verify_and_explain_follow_them():
     assert report.ok, report
     plan = auto.Engine(*job(layers=1)(), strategy=LESS | {"mesh": {"dp": 2}}).plan(padded_batch(0), cluster="h100")
     assert plan.estimate.peak_bytes > 0 and "skips padding" in plan.explain() + str(plan)
+
+
+@sweep
+def test_trls_fused_head_gets_only_the_labelled_rows():
+    from trl.trainer.utils import add_fused_lm_head
+
+    def make():
+        model, loss, optimizer = family("llama")()
+        add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+        return model, loss, optimizer
+
+    batches = [batch | {"fused_lm_head": True} for batch in text("llama", count=2)]
+    plan = assert_equals_reference(make, batches, LESS, ranks=2, tolerance=1e-5)
+    assert "keeps all rows" not in str(plan) and "live" in str(plan.global_program.find("function")[0].results[0].shape)

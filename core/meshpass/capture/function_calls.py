@@ -29,6 +29,8 @@ from meshpass.ops import Meta, laid_out_as, zeros_like
 
 _OTHER_SIZES = ((1, 1), (2, 3), (4, 67))
 """To learn how its results' sizes follow its arguments', it is also run with each symbolic size times, plus these."""
+_NEARBY_SIZES, _MANY_ELEMENTS = ((1, 1), (1, 3)), 2**22
+"""In their place, for a call that needs real data and is given many elements."""
 _HUGE = 2**17 + 1
 
 
@@ -136,7 +138,9 @@ def _result_shapes(
     spans = [(i, a, b) for i, shape in enumerate(given) for b in range(1, len(shape) + 1) for a in reversed(range(b))]
     try:
         trials = [[tuple(map(example_size, shape)) for shape in given]]
-        trials += [[tuple(_moved(size, *change) for size in shape) for shape in given] for change in _OTHER_SIZES]
+        is_costly = not all(tensor.is_meta for tensor in made) and sum(map(math.prod, trials[0])) > _MANY_ELEMENTS
+        changes = _NEARBY_SIZES if is_costly else _OTHER_SIZES
+        trials += [[tuple(_moved(size, *change) for size in shape) for shape in given] for change in changes]
         with suppress(Exception):  # On the meta device this costs nothing, and shows where a length is cut off.
             example_for(huge := [tuple(_moved(size, 1, _HUGE) for size in shape) for shape in given], True)
             trials.append(huge)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -21,8 +23,10 @@ from meshpass.compiler.span_rows import span_rows
 from meshpass.errors import CaptureError
 from meshpass.hooks import Context
 from meshpass.ir import Builder, Op, Program, Value
+from meshpass.ir.shape_cache import ShapeCache
 from meshpass.ir.signature import call_arguments, freeze, name_arguments
 from meshpass.layout import Shard, SymbolicSize, typical
+from meshpass.layout.symbolic import sizes_in
 from meshpass.ops import RuleTable
 from meshpass.ops.own_backward import call_op
 from meshpass.ops.probe import RowDims, Run, probing, result_rows, rows_of, trial_operands, with_unlike_rows
@@ -32,9 +36,12 @@ from meshpass.ops.table import OTHER_ROWS, ROWS
 aten = torch.ops.aten
 _PROBED_SAMPLES = 4
 _FEWEST_PROBED_ROWS, _MOST_PROBED_ELEMENTS = 67, 2**20
+_MOST_TRIED_ELEMENTS, _WIDE = 2**23, 64
+"""With an operand larger than the first, each trial takes seconds, so there are only two."""
 _MOST_PASSES = 8
 _RANDOM_PATHS = 24
 """How often code that draws is checked, since it may mix samples only at times, as mixup does."""
+_lasting = ShapeCache[list[RowDims | None]]()
 
 
 def follow_samples_through(
@@ -148,10 +155,21 @@ def _probed(
     run: Run = op["call"].run if op.target is None else partial(call_op, op.target, typical(dict(op.args)))
     code = op.target or op["call"].key or op["call"]
     key = (code, freeze([arg for name, arg in op.args.items() if name != "call"]), tuple(map(rows.get, op.operands)))
-    if key not in probed:
+    if key not in probed and op.target is None and op["call"].key and _has_rows_first(op, rows, count):
+        # Nothing in the answer then depends on the batch's sizes, so it serves the next program too.
+        types = tuple((value.shape[value in rows :], value.dtype) for value in op.operands)
+        lasting = code, types, key[2], len(op.results)
+        probed[key] = _lasting.get(lasting, lambda: [_probe(op, run, rows, count, few, device)])[0]
+    elif key not in probed:
         probed[key] = _probe(op, run, rows, count, few, device)
     known: RowDims | None = probed[key]
     return known
+
+
+def _has_rows_first(op: Op, rows: Mapping[Value, Shard], count: Any) -> bool:
+    plain = all(rows.get(value, Shard(0)) == Shard(0) for value in op.operands)
+    others = [value.shape[value in rows :] for value in op.operands] + [value.shape[1:] for value in op.results]
+    return plain and all(value.shape[:1] == (count,) for value in op.results) and not sizes_in(others)
 
 
 def _guesses(op: Op, rows: Mapping[Value, Shard], count: Any) -> list[list[Shard | None]]:
@@ -177,15 +195,21 @@ def _probe(op: Op, run: Run, rows: Mapping[Value, Shard], count: Any, few: int, 
                 shape[shard.dim] = shard.outer * few * shard.inner
             types.append((tuple(shape), value.tensor_dtype))
         with _leaving_no_trace(run, device):
-            trials = list(trial_operands(types, device))
-            trials += [
-                with_unlike_rows(trials[0], shards),
-                [t * 1e-4 if t.is_floating_point() else t for t in trials[0]],
-            ]
+            is_huge = any(math.prod(shape) > _MOST_TRIED_ELEMENTS for shape, _ in types)
+            drawn = islice(trial_operands(types, device), 1 if is_huge else None)
+            trials = [list(map(_as_if_initialised, tensors, shards)) for tensors in drawn]
+            trials.append(with_unlike_rows(trials[0], shards))
+            trials += [] if is_huge else [[t * 1e-4 if t.is_floating_point() else t for t in trials[0]]]
             found = result_rows(run, trials, shards, wrt)
         if found is not None and (results := _at_real_sizes(op.results, found, count, guess)) is not None:
             return RowDims(tuple(guess), results)
     return None
+
+
+def _as_if_initialised(tensor: torch.Tensor, rows: Shard | None) -> torch.Tensor:
+    """A wide weight of ones' size gives products whose rounding a softmax blows up past any tolerance."""
+    is_wide_weight = rows is None and tensor.is_floating_point() and tensor.ndim > 1 and tensor.shape[-1] > _WIDE
+    return tensor.mul_(tensor.shape[-1] ** -0.5) if is_wide_weight else tensor
 
 
 def _at_real_sizes(

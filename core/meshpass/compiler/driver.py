@@ -243,7 +243,8 @@ def _prepare(request: Request, captured: Captured, passes: Passes) -> tuple[Op |
     strict = request.task == "train" and _HAS_TRAINED not in request.decisions
     apply_annotations(captured, request.strategy.annotate, aliases, strict)
     samples = _samples_of(program, request.batch)
-    is_cut = strategy.accumulate_steps > 1 or any(program.mesh.size(axis) > 1 for axis in program.data_axes)
+    is_shared_out = request.caller is None and any(program.mesh.size(axis) > 1 for axis in program.data_axes)
+    is_cut = strategy.accumulate_steps > 1 or is_shared_out
     follow_samples_through(program, passes.context.rules, samples, is_cut, request.device, request.fewest is not None)
     keep_channels_last(program, request.capturer.subject.channels_last, request.batch.given)
     if request.strategy.rng == "exact":

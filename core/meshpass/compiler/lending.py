@@ -21,12 +21,14 @@ from meshpass.compiler.shares.own import OwnShares
 from meshpass.errors import StrategyError
 from meshpass.ir import AFTER_UPDATE, Builder, Job, Op, Program, Value, verify
 from meshpass.layout import Shape
-from meshpass.layout.symbolic import is_ragged_size, sizes_in
+from meshpass.layout.symbolic import is_ragged_size, sizes_in, typical
 from meshpass.ops import RuleTable
 
 aten = torch.ops.aten
 
 _FOLLOWS_UPDATE = "update.precedes"
+
+_LARGE_OUTPUT = 2**16
 
 
 @dataclass(frozen=True)
@@ -135,9 +137,9 @@ def _survey(program: Program, outputs: dict[str, Op], lent: Lent, can_repeat: bo
                     reached.update(operand for operand in op.operands if operand in carrying)
             lent.reaches[name] = frozenset(source for one, source in sources.items() if one in reached)
         if name.startswith(OUTPUT) and can_repeat and not any(map(is_ragged_size, sizes_in(value.shape))):
-            lent.costs[name] = frozenset(
-                [*(op for op in ops if op.record.flops), *[name] * (is_spread and value.numel != 1)]
-            )
+            # A large one costs even if the loss needs it too, since a pass could otherwise leave parts of it out.
+            has_own_cost = (is_spread and value.numel != 1) or typical(value.numel) >= _LARGE_OUTPUT
+            lent.costs[name] = frozenset([*(op for op in ops if op.record.flops), *[name] * has_own_cost])
 
 
 def _chosen(lent: Lent, outputs: dict[str, Op], caller: Caller, can_repeat: bool, has_inputs: bool) -> tuple[str, ...]:
