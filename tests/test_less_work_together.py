@@ -124,3 +124,19 @@ def test_trls_fused_head_gets_only_the_labelled_rows():
     batches = [batch | {"fused_lm_head": True} for batch in text("llama", count=2)]
     plan = assert_equals_reference(make, batches, LESS, ranks=2, tolerance=1e-5)
     assert "keeps all rows" not in str(plan) and "live" in str(plan.global_program.find("function")[0].results[0].shape)
+
+
+def test_a_weight_of_zero_that_the_script_trains_gets_its_gradient():
+    class Weighed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)
+
+        def forward(self, ids, weights):
+            each = torch.nn.functional.cross_entropy(self.head(self.embed(ids)).mT, ids, reduction="none")
+            return (each * weights).sum()
+
+    model, ids, weights = Weighed(), torch.randint(9, (2, 5)), (torch.rand(2, 5) < 0.5).float().requires_grad_()
+    (expected,) = torch.autograd.grad(model(ids, weights), weights)
+    auto.parallelize(model, torch.optim.SGD(model.parameters(), 0.1), LESS)[0](ids, weights).backward()
+    torch.testing.assert_close(weights.grad, expected)

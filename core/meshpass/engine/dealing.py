@@ -5,11 +5,17 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
+from meshpass.errors import PluginError
+
 _MOST_SWAPS = 16
 
 
 def deal(work: Sequence[int], sizes: Sequence[int]) -> list[int]:
     """An order of the samples in which runs of these sizes have about the same work. Every rank finds the same."""
+    if len(work) != sum(sizes):
+        raise PluginError(
+            f"A pass's sample_work gives {len(work)} numbers for {sum(sizes)} samples.\n  Have it give one for each."
+        )
     hands: list[list[int]] = [[] for _ in sizes]
     lightest = [(0, number) for number, size in enumerate(sizes) if size]
     for sample in sorted(range(len(work)), key=lambda sample: -work[sample]):

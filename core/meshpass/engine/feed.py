@@ -40,7 +40,7 @@ class Feed:
         self._counts = [program.mesh.size(axis) for axis in axes]
         self._position = [program.mesh.index(rank, axis) for axis in axes]
         self._share = self._rows(sizes.samples, self._position)
-        self._work = program.sample_work if self._form.can_be_dealt else None
+        self._work = program.sample_work if self._form.can_be_dealt and self._form.in_any_order else None
 
     @cached_property
     def _hands(self) -> list[int]:

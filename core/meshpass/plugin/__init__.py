@@ -15,6 +15,7 @@ from meshpass.capture.regions import (
 from meshpass.capture.spans import picked_rows
 from meshpass.compiler.complete import expected_layouts
 from meshpass.compiler.derive_rules import probe_rows
+from meshpass.compiler.gradient_flow import carrying_gradient
 from meshpass.compiler.grouped_heads import before_repetition
 from meshpass.compiler.inline import inline
 from meshpass.cost import Cluster, Estimate, op_seconds
@@ -167,6 +168,7 @@ __all__ = [
     "axis_size",
     "before_repetition",
     "box_shape",
+    "carrying_gradient",
     "chunk",
     "current_mesh",
     "equivalent",

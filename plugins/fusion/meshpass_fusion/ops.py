@@ -55,7 +55,7 @@ class _WeightedSum(torch.autograd.Function):
 
 def _weighted(terms: Tensor, factors: Tensor) -> Tensor:
     """A logit may be minus infinity where it does not count."""
-    return (torch.where(factors == 0, 0, terms) * factors).sum(1).sum()
+    return (torch.where((factors == 0) & terms.isinf(), 0, terms) * factors).sum()
 
 
 def _summed_loss(
@@ -83,7 +83,7 @@ def _summed_loss(
     factors = torch.stack([share + spread * (0 if classes is None else classes.sum()), -share, -spread], 1)
     tensors = rows, weight, bias, index, classes if smoothing else None
     # Float16 needs the loss's scale in its products, which only backward has.
-    if rows.dtype is torch.float16:
+    if rows.dtype is torch.float16 or factors.requires_grad:
         return _weighted(_Terms.apply(*tensors, scale, cap, block), factors)  # type: ignore[no-untyped-call]
     total: Tensor = _WeightedSum.apply(*tensors, factors, scale, cap, block)  # type: ignore[no-untyped-call]
     return total

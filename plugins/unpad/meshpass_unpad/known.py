@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from meshpass.plugin import Op, Phase, Program, Value, typical
+from meshpass.plugin import Op, Phase, Program, Value, carrying_gradient, typical
 from meshpass_unpad.live import HIDDEN, Mask
 
 _PLAIN = ("annotate", "to_local")
@@ -37,7 +37,8 @@ class Known:
             if op.is_random or op.record.has_effect or (op.target is None and op.kind not in _PLAIN):
                 unsteady += op.results
         self.masked: set[Op] = set()
-        self._unknown = self.weighted | program.downstream(unsteady)
+        # A weight of zero that wants a gradient needs what it weighs.
+        self._unknown = self.weighted | carrying_gradient(program) | program.downstream(unsteady)
 
     def __contains__(self, value: object) -> bool:
         return isinstance(value, Value) and value not in self._unknown

@@ -32,7 +32,7 @@ class Work:
         flops: dict[Sign, int] = defaultdict(int)
         for live, count in by_set.items():
             terms = sorted(in_order(live), key=lambda term: not term.is_keys)
-            signs = (_sign_of(program, *source) for term in terms for source in term.sources)
+            signs = (_sign_of(program, known, *source) for term in terms for source in term.sources)
             if sign := next(filter(None, signs), None):
                 flops[sign] += int(count)
         return cls(dict(flops))
@@ -47,7 +47,7 @@ class Work:
         return max((float((batch[position] == dead).float().mean()) for position, dead in self.flops), default=0.0)
 
 
-def _sign_of(program: Program, value: Value, dead: float) -> Sign | None:
+def _sign_of(program: Program, known: Known, value: Value, dead: float) -> Sign | None:
     """An entry that is compared with a number or taken for a flag, or else the only one that `value` is made from."""
     inputs = {entry.value: entry.position for entry in program.inputs if entry.position is not None}
     ops = program.upstream([value])
@@ -57,7 +57,12 @@ def _sign_of(program: Program, value: Value, dead: float) -> Sign | None:
         if is_flag and op.result.dtype is torch.bool and (source := _before_views(op.operands[0])) in inputs:
             read, dead = [source], op.args.get("other", 0)
             break
-    fits = len(read) == 1 and len(read[0].shape) > 1 and isinstance(dead, int | float)
+    fits = (
+        len(read) == 1
+        and len(read[0].shape) > 1
+        and read[0].shape[0] == known.samples
+        and isinstance(dead, int | float)
+    )
     return (inputs[read[0]], dead) if fits else None
 
 

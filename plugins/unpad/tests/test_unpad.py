@@ -212,3 +212,15 @@ def test_the_calls_of_cudas_kernels_fit_their_schemas(monkeypatch, is_causal):
     made, declared = (result, log_sums, *gradients), (*attention.allocate_results(query), query, key, key)
     assert [one.shape for one in made] == [one.shape for one in declared]
     assert ("aten::_flash_attention_backward" in {event.name for event in profile.events()}) == is_causal
+
+
+def test_micro_batches_that_are_averaged_keep_their_samples():
+    make = using(lambda x: x / x.detach().square().mean())
+
+    def losses(strategy):
+        torch.manual_seed(0)
+        engine = auto.Engine(*make(), strategy=strategy | {"accumulate_steps": 2})
+        with pytest.warns(auto.MeshpassWarning, match="averaged"):
+            return [engine.step(padded_batch(seed, 6)) for seed in range(2)]
+
+    torch.testing.assert_close(losses(ASKED), losses({"unpad": False}))

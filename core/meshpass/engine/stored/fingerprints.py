@@ -26,7 +26,8 @@ _SEEN_THROUGH = """
     property staticmethod classmethod mappingproxy ReferenceType ContextVar dict_keys dict_values dict_items
 """.split()
 """Built-in classes whose objects have no state, or none that the guards do not reach."""
-_READS_FILES = frozenset({"open", "read_text", "read_bytes", "load", "loadtxt"})
+_LOOKS_OUTSIDE = frozenset("open read_text read_bytes load loadtxt exists is_file argv get_rank is_available".split())
+"""Names by which code learns what stays the same within a process, so that no guard compares it."""
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 
@@ -64,8 +65,8 @@ def of_state(guards: Guards) -> str:
         is_loose = variables and variables is not globals_of(variables.get("__name__"))
         if is_loose and any(name in variables and not name.startswith("_") for name in code.co_names):
             raise NotStorableError(f"the globals of {code.co_qualname} are not those of an imported module")
-    for code in (code for code in ran if _is_users(code) and not _READS_FILES.isdisjoint(code.co_names)):
-        raise NotStorableError(f"{code.co_qualname} may read a file")
+    for code in (code for code in ran if _is_users(code) and not _LOOKS_OUTSIDE.isdisjoint(code.co_names)):
+        raise NotStorableError(f"{code.co_qualname} may read a file, or ask about its process")
     for value in filter(_hides_state, guards.reached()):
         raise NotStorableError(f"it reads a {type(value).__name__}")
     files = {code.co_filename for code in ran}
