@@ -11,7 +11,7 @@ from meshpass.codegen.calls import Call, Intrinsic
 from meshpass.cost.cluster import Cluster
 from meshpass.ir import Op, OpDist, OpRecord
 from meshpass.ir.signature import kind_of, name_arguments
-from meshpass.layout import local_shape
+from meshpass.layout import local_shape, typical
 from meshpass.ops import Meta
 
 _CPU_ATTENTION_EFFICIENCY = 0.45
@@ -20,7 +20,8 @@ _CPU_ATTENTION_EFFICIENCY = 0.45
 
 def tensor_bytes(meta: Meta) -> int:
     """The bytes of a tensor's elements, of which an expanded dim repeats one."""
-    sizes = (size if stride else min(size, 1) for size, stride in zip(meta.shape, meta.stride, strict=True))
+    shape = typical(meta.shape)
+    sizes: list[int] = [size if stride else min(size, 1) for size, stride in zip(shape, meta.stride, strict=True)]
     return math.prod(sizes) * meta.dtype.itemsize
 
 
@@ -34,7 +35,7 @@ def op_seconds(op: Op, cluster: Cluster, dist: OpDist | None = None) -> float:
         shapes = [local_shape(shape, one, one.mesh.ranks[0]) for shape, one in zip(shapes, layouts, strict=True)]
     if not op.results or (record := op.record).is_view:
         return 0.0
-    count = len(op.operands)
+    count, shapes = len(op.operands), typical(shapes)
     sizes = [math.prod(shape) * (v.dtype.itemsize if v.dtype else 0) for shape, v in zip(shapes, values, strict=True)]
     nbytes = 2 * sum(sizes[count:]) if record.is_lookup else sum(sizes)
     flops = record.flops(shapes[:count], shapes[count:], op.args) if record.flops else 0.0
@@ -62,7 +63,7 @@ def call_seconds(call: Call, cluster: Cluster) -> float:
         # A CPU's attention works in blocks too large to skip the masked half of a short sequence.
         is_cpu_attention = cluster.device == "cpu" and "is_causal" in args
         args |= {"is_causal": False} if is_cpu_attention else {}
-        flops = record.flops([meta.shape for meta in read], [meta.shape for meta in made], args)
+        flops = record.flops([typical(meta.shape) for meta in read], [typical(meta.shape) for meta in made], args)
         flops /= _CPU_ATTENTION_EFFICIENCY if is_cpu_attention else 1
     nbytes = 2 * sum(map(tensor_bytes, made)) if record.is_lookup else _traffic(call, read, made)
     return cluster.device_seconds(flops, nbytes, (read or made)[0].dtype) + cluster.allocation_seconds(fresh)
@@ -74,5 +75,6 @@ def _traffic(call: Call, read: list[Meta], made: list[Meta]) -> int:
         return 3 * tensor_bytes(read[call.function is Intrinsic.ADD_ROWS])
     if call.function is Intrinsic.ACCUMULATE_PRODUCT:
         left, right = read[:2]
-        return tensor_bytes(left) + tensor_bytes(right) + 2 * left.shape[0] * right.shape[1] * left.dtype.itemsize
+        elements: int = typical(left.shape[0] * right.shape[1])
+        return tensor_bytes(left) + tensor_bytes(right) + 2 * elements * left.dtype.itemsize
     return sum(map(tensor_bytes, (*read, *made)))

@@ -7,13 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from meshpass.ir import COLLECTIVES, Op, Phase, RankProgram, Role, State, Value
+from meshpass.layout import Shape, typical
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "communication")
 
 
 def local_bytes(value: Value, rank: int) -> int:
-    """The size of the shard that `rank` holds."""
-    return math.prod(value.local_shape(rank)) * value.dtype.itemsize if value.dtype else 0
+    """The size of the shard that `rank` holds, with a ragged size at its usual."""
+    shape: Shape = typical(value.local_shape(rank))
+    return math.prod(shape) * value.dtype.itemsize if value.dtype else 0
 
 
 class Kinds:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any
 from torch.profiler import record_function
 
 from meshpass.plugin import COLLECTIVES, COMMUNICATION, Op
-from meshpass.plugin.tools import Call, Code, Pending, Var
+from meshpass.plugin.tools import Call, Code, Pending, Var, local_bytes
 
 START, WAIT = "meshpass start ", "meshpass wait "
 """The ranges of communication are named by one of these and its number in `Labels.started`."""
@@ -51,10 +50,7 @@ class Labels:
         return replace(code, source="\n".join([*lines, "JOBS = labels_.jobs(JOBS)", ""]), names=names)
 
     def _describe(self, op: Op) -> Communication:
-        sides = [[value for value in side if value.dtype] for side in (op.operands, op.results)]
-        nbytes = max(
-            sum(math.prod(v.local_shape(self._rank)) * v.tensor_dtype.itemsize for v in side) for side in sides
-        )
+        nbytes = max(sum(local_bytes(value, self._rank) for value in side) for side in (op.operands, op.results))
         if op.kind in COLLECTIVES:
             return Communication(f"{op.kind} over {' x '.join(op['axes'])}", nbytes, str(op.origin))
         direction, mesh = ("to", op["to"]) if op.kind == "send" else ("from", op["source"])
