@@ -22,7 +22,7 @@ from meshpass._torch import (
 from meshpass.ir import map_values
 from meshpass.ir.record import Backward
 from meshpass.ir.shape_cache import ShapeCache
-from meshpass.ir.signature import call_arguments, freeze
+from meshpass.ir.signature import call_arguments, freeze, written_arguments
 from meshpass.ir.torch_sizes import TorchSizes
 from meshpass.layout import Shape
 from meshpass.layout.symbolic import sizes_in
@@ -180,7 +180,7 @@ class Trace:
         device: torch.device,
         backward: Backward | None = None,
     ) -> None:
-        self._device = device
+        self._device, self._has_own_backward = device, backward is not None
         symbolic = sizes_in([dict(args), *metas])
         self._sizes = sizes = TorchSizes(symbolic[0].symbols) if symbolic else None
         self._recorder, self.is_symbolic = _Recorder(sizes), sizes is not None
@@ -221,9 +221,22 @@ class Trace:
                             seeds = tuple(map(_laid_out_like, outputs, seeds))
                         gradients = torch.autograd.grad(outputs, leaves, seeds, retain_graph=True, allow_unused=True)
                         gradients = [None if one is None else _resolved(one) for one in gradients]
-                made = BackwardTrace(slots, recorder.steps, recorder.slot(list(gradients)))
-            self._backwards[key] = made
+                wanted = recorder.slot(list(gradients))
+            steps = _leading_to(wanted, recorder.steps) if self._has_own_backward else recorder.steps
+            self._backwards[key] = BackwardTrace(slots, steps, wanted)
         return self._backwards[key]
+
+
+def _leading_to(wanted: Sequence[Slot | None], steps: list[Step]) -> list[Step]:
+    """A record's backward gives all gradients at once, so a weight's would be made with the input's and not later."""
+    live, kept = {slot.storage for slot in wanted if slot}, []
+    for step in reversed(steps):
+        made = {slot.storage for slot in tree_leaves(step.outputs) if slot}
+        acts = not made or written_arguments(step.function) or torch.Tag.nondeterministic_seeded in step.function.tags
+        if acts or not live.isdisjoint(made):
+            live.update(slot.storage for slot in slots_in(step))
+            kept.append(step)
+    return kept[::-1]
 
 
 def _resolved(tensor: torch.Tensor) -> torch.Tensor:
