@@ -106,9 +106,49 @@ def flat_batches(self, x, chosen, weights):
     return (rows.view(*weights.shape, -1) * weights[..., None]).sum(1)
 
 
-LISTS = [by_positions, by_masks, slot_by_slot, on_copies, by_one_hot]
+def sorted_and_split(self, x, chosen, weights):
+    order, counts = chosen.flatten().argsort(), torch.bincount(chosen.flatten(), minlength=len(self.experts))
+    token = order // chosen.shape[1]
+    parts = x[token].split(counts.tolist())
+    rows = torch.cat([expert(part) for expert, part in zip(self.experts, parts, strict=True)])
+    return torch.zeros_like(x).index_add(0, token, rows * weights.flatten()[order, None])
+
+
+def split_for_each_product(self, x, chosen, weights):
+    counts = x.new_zeros(len(x), len(self.up)).scatter(1, chosen, 1).long().sum(0).tolist()
+    order = chosen.flatten().sort().indices
+    token = order.div(chosen.shape[1], rounding_mode="trunc")
+    rows = torch.cat([F.linear(part, self.up[i], self.up_bias[i]) for i, part in enumerate(x[token].split(counts))])
+    gate, up = rows.chunk(2, -1)
+    rows = torch.cat([F.silu(gate) * up, up], -1)
+    rows = torch.cat([F.linear(part, self.down[i]) for i, part in enumerate(rows.split(counts))])
+    return torch.zeros_like(x).index_add(0, token, rows * weights.flatten()[order, None])
+
+
+def gated_before(self, x, chosen, weights, activation=F.silu):
+    gates = x.new_full((len(x), len(self.up)), -torch.inf).scatter(1, chosen, weights).sigmoid()
+    rows = (x.repeat(len(self.up), 1) * gates.T.reshape(-1, 1)).view(len(self.up), -1, WIDTH)
+    return torch.bmm(activation(torch.bmm(rows, self.up.mT) * self.up_bias[:, None]), self.down.mT).sum(0)
+
+
+def gated_after(self, x, chosen, weights, blank=0.0):
+    gates = x.new_full((len(x), len(self.up)), blank).scatter(1, chosen, weights)
+    hidden = (torch.einsum("td,ehd->teh", x, self.up) + self.up_bias).tanh()
+    return torch.einsum("te,ted->td", gates, torch.einsum("teh,edh->ted", hidden, self.down))
+
+
+def gated_by_sample_and_position(self, x, chosen, weights):
+    x = x.view(-1, 3, WIDTH)
+    best = self.router(x).topk(self.k)
+    gates = x.new_full((*x.shape[:2], len(self.up)), -torch.inf).scatter(-1, best.indices, best.values).softmax(-1)
+    hidden = (x.view(-1, WIDTH) @ self.up.mT + self.up_bias[:, None]).tanh()
+    return ((hidden @ self.down.mT).view(-1, *x.shape) * gates.permute(2, 0, 1)[..., None]).sum(0)
+
+
+LISTS = [by_positions, by_masks, slot_by_slot, on_copies, by_one_hot, sorted_and_split]
 RARER_LISTS = [by_sample_and_position, by_two_masks, after_counting]
-STACKS = [over_those_hit, batched, flat_batches]
+STACKS = [over_those_hit, batched, flat_batches, split_for_each_product, gated_before, gated_after]
+RARER_STACKS = [gated_by_sample_and_position]
 
 
 def mlp():
@@ -123,7 +163,7 @@ class Mixture(nn.Module):
         self.form, self.k, self.balances = form, k, balances
         self.router, self.shared = nn.Linear(WIDTH, experts), mlp() if shared else None
         self.register_buffer("favour", torch.zeros(experts) + torch.tensor(favour or 0.0))
-        if form in STACKS:
+        if form in STACKS + RARER_STACKS:
             self.up = nn.Parameter(torch.randn(experts, HIDDEN, WIDTH) / 3)
             self.up_bias = nn.Parameter(torch.randn(experts, HIDDEN))
             self.down = nn.Parameter(torch.randn(experts, WIDTH, HIDDEN) / 3)

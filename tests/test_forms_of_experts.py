@@ -1,23 +1,59 @@
 """However a layer of experts is written, it becomes products that each rank computes on its own tokens."""
 
+from functools import partial
+
 import pytest
 import torch
-from mixtures import LISTS, RARER_LISTS, STACKS, Model, batches, by_masks, job, over_those_hit
+from mixtures import (
+    LISTS,
+    RARER_LISTS,
+    RARER_STACKS,
+    STACKS,
+    Model,
+    batches,
+    by_masks,
+    gated_after,
+    gated_before,
+    job,
+    over_those_hit,
+)
 
 from meshpass import auto
 from meshpass.testing import assert_equals_reference
 
 DATA = batches((4, 3), (4, 3))
+RARER = RARER_LISTS + RARER_STACKS
 
 
 def products(plan):
     return plan.global_program.find("meshpass.routed_product")
 
 
-@pytest.mark.parametrize("form", [*LISTS, *STACKS, *(pytest.param(f, marks=pytest.mark.sweep) for f in RARER_LISTS)])
+@pytest.mark.parametrize("form", [*LISTS, *STACKS, *(pytest.param(form, marks=pytest.mark.sweep) for form in RARER)])
 def test_each_form_equals_the_reference_and_gathers_nothing(form):
     plan = assert_equals_reference(job(form, experts=3), DATA, ranks=2)
     assert len(products(plan)) == 2 and not plan.gathering
+
+
+def by_reversed_counts(self, x, chosen, weights):
+    order, counts = chosen.flatten().argsort(stable=True), torch.bincount(chosen.flatten(), minlength=3).tolist()
+    parts = x[order // self.k].split(counts[::-1])
+    rows = torch.cat([part @ self.up[i].T @ self.down[i].T for i, part in enumerate(parts)])
+    return torch.zeros_like(x).index_add(0, order // self.k, rows)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [partial(gated_before, activation=torch.sigmoid), partial(gated_after, blank=0.1), by_reversed_counts],
+    ids=["an expert makes something of nothing", "gates are not zero", "counts are of other experts"],
+)
+def test_what_only_looks_like_a_form_is_left_alone(form):
+    def make():
+        model, _, optimizer = job(gated_after, experts=3)()
+        model.layers[0].form = form
+        return model, None, optimizer
+
+    assert not products(assert_equals_reference(make, DATA[:1], ranks=1))
 
 
 def test_one_program_serves_whichever_experts_are_idle():

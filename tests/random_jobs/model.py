@@ -38,10 +38,10 @@ class Softened(torch.autograd.Function):
 
 
 class Experts(nn.Module):
-    def __init__(self, width, count, k, is_looped):
+    def __init__(self, width, count, k, form):
         super().__init__()
-        self.router, self.k, self.is_looped = nn.Linear(width, count), k, is_looped
-        if is_looped:
+        self.router, self.k, self.form = nn.Linear(width, count), k, form
+        if form in ("looped", "split"):
             self.experts = nn.ModuleList(nn.Linear(width, width) for _ in range(count))
         else:
             self.up, self.bias, self.down = weight(count, width, 4), weight(count, 4), weight(count, 4, width)
@@ -49,7 +49,21 @@ class Experts(nn.Module):
     def forward(self, x):
         tokens = x.reshape(-1, x.shape[-1])
         weights, chosen = self.router(tokens).softmax(-1).topk(self.k)
-        if not self.is_looped:
+        if self.form == "gated before":
+            gates = tokens.new_zeros(len(tokens), len(self.up)).scatter(1, chosen, weights)
+            rows = (tokens.repeat(len(self.up), 1) * gates.T.reshape(-1, 1)).view(len(self.up), -1, x.shape[-1])
+            return (torch.bmm(rows, self.up).tanh() @ self.down).sum(0).view(x.shape)
+        if self.form == "gated after":
+            gates = tokens.new_zeros(len(tokens), len(self.up)).scatter(1, chosen, weights)
+            hidden = (torch.einsum("td,edh->teh", tokens, self.up) + self.bias).tanh()
+            return (torch.einsum("teh,ehd->ted", hidden, self.down) * gates[..., None]).sum(1).view(x.shape)
+        if self.form == "split":
+            order, counts = chosen.flatten().argsort(), F.one_hot(chosen, len(self.experts)).sum((0, 1)).tolist()
+            parts = tokens[order // self.k].split(counts)
+            rows = torch.cat([expert(part) for expert, part in zip(self.experts, parts)])
+            rows = rows * weights.flatten()[order, None]
+            return torch.zeros_like(tokens).index_add(0, order // self.k, rows).view(x.shape)
+        if self.form == "batched":
             hidden = (torch.einsum("td,tkdh->tkh", tokens, self.up[chosen]) + self.bias[chosen]).tanh()
             return (torch.einsum("tkh,tkhd->tkd", hidden, self.down[chosen]) * weights[..., None]).sum(1).view(x.shape)
         out = torch.zeros_like(tokens)
@@ -123,6 +137,9 @@ def _is_usable(x):
     return sized and EXAMPLE_SAMPLES not in x.shape[1:] and bool(x.abs().max() < 100) and bool(x.std() > 0.02)
 
 
+_FORMS_OF_EXPERTS = (*["looped"] * 3, *["split", "gated before"] * 2, "gated after", "batched", "batched")
+
+
 def write_block(rng, name, shape, annotator, without):
     """A class whose forward keeps `shape`, and the traits of its lines."""
     values = run_source(HEADER + annotator.preamble)
@@ -142,8 +159,10 @@ def write_block(rng, name, shape, annotator, without):
         if line := annotator.line(body.values["x"].shape):
             body.attempt(line)
     if "ep" in annotator.mesh:
-        settings = rng.randint(2, 5), rng.randint(1, 2), rng.random() < 0.3
-        body.attempt("x = x + M(x) | Experts({n}, %d, %d, %s)" % settings, ["kinked"])  # noqa: UP031
+        settings = rng.randint(2, 5), rng.randint(1, 2), _FORMS_OF_EXPERTS[int(rng.random() * 10)]
+        # Weights for one feature are no matrices, so they do not count as experts.
+        call = "M(x) | Experts({n}" if body.shape[-1] > 1 else "M(torch.cat([x, x.cos()], -1))[..., :1] | Experts(2"
+        body.attempt(f"x = x + {call}, %d, %d, %r)" % settings, ["kinked"])
     _restore_shape(body, shape)
     lines = [
         f"class {name}(nn.Module):",

@@ -34,7 +34,7 @@ def canonicalize(program: Program, recording: Recording, numbers: dict[str, Valu
                         old.replace_uses(new)
                         numbers.update({name: new for name, value in numbers.items() if value is old})
                 program.erase(op)
-    route_experts(program, recording)
+    route_experts(program, recording, numbers)
     close_spans(program, numbers, recording.device)
     settle_random_branches(program, recording)
     drop_known_masks(program)

@@ -1,8 +1,10 @@
 """Experts on their own ranks compute what one process does."""
 
+import json
+
 import pytest
 import torch
-from mixtures import LISTS, STACKS, batched, batches, by_positions, flat_batches, job, skipping_idle_experts
+from mixtures import LISTS, STACKS, WIDTH, batched, batches, by_positions, flat_batches, job, skipping_idle_experts
 
 from meshpass import auto
 from meshpass.plugin import Role, StrategyError
@@ -118,6 +120,19 @@ def test_shared_experts_run_while_the_rows_travel(role):
     wait = min(ops.index(user) for user in exchange.result.users if user in ops)
     between = [op for op in ops[ops.index(exchange) : wait] if "shared" in op.origin.module]
     assert sum(op.args.get("of", op.kind) == "aten.linear" for op in between) >= 2
+
+
+def test_weight_gradients_are_computed_while_the_gradients_of_the_rows_return():
+    source = auto.Engine(*job(batched)(), strategy=strategy()).plan(DATA[0]).source(0)
+    assert source.rindex(".exchange(") < source.index("routed_outer(")
+
+
+def test_estimates_are_plain_numbers_though_the_rows_are_ragged():
+    plan = auto.Engine(*job(batched)(), strategy=strategy()).plan(DATA[0])
+    facts = json.loads(json.dumps(plan.to_dict()))["ranks"][0]
+    assert type(plan.estimate.step_seconds) is float and type(plan.estimate.peak_bytes) is int
+    # A rank has 2 samples of 3 tokens, with 2 choices each.
+    assert {row["bytes"] for row in facts["collectives"] if row["kind"] == "exchange"} == {12 * WIDTH * 8}
 
 
 def test_a_checkpoint_loads_under_another_strategy(tmp_path):

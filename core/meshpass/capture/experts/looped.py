@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from meshpass.capture.experts.idle_turns import allow_idle_turns, routed_tags
+from meshpass.capture.experts.stacked import Stacked
 from meshpass.capture.experts.turns import Turn, turn_at
 from meshpass.capture.paths import Branch
 from meshpass.capture.recording import Recording
@@ -25,7 +26,6 @@ from meshpass.layout import Shape
 from meshpass.ops import RuleTable
 
 aten = torch.ops.aten
-_PRODUCTS = {"aten.linear": "weight", "aten.matmul": "other", "aten.mm": "mat2"}
 
 
 def route_loops(program: Program, recording: Recording) -> None:
@@ -47,7 +47,7 @@ def route_loops(program: Program, recording: Recording) -> None:
         branch = Branch((origin.file, origin.line, 0), True, "")
         if recording.paths.answers.get(branch.key, True) and loop.fits() and loop.hoist():
             loop.rewrite(_check_of(branch, program, recording))
-            if loop.numbers is not None:
+            if loop.stacked.numbers is not None:
                 allow_idle_turns(program, turns)
 
 
@@ -62,11 +62,7 @@ def _check_of(branch: Branch, program: Program, recording: Recording) -> str:
 
 
 class _Loop:
-    """Attributes:
-    experts: the turns of each expert.
-    slots: for each use of a weight, what each expert has there. It has one entry where all have the same.
-    numbers: the experts' places in the tensors that their weights are slices of, if they all are.
-    """
+    """`experts` has the turns of each expert."""
 
     def __init__(self, program: Program, turns: list[Turn], spellings: Spellings) -> None:
         self._program, self._turns, self._first = program, turns, turns[0]
@@ -74,26 +70,13 @@ class _Loop:
         for turn in turns:
             by_weights[tuple(map(spellings.of, turn.weights))].append(turn)
         self.experts = list(by_weights.values())
-        columns = zip(*(own[0].weights for own in self.experts), strict=True)
-        self.slots = [column if len(set(map(spellings.of, column))) > 1 else column[:1] for column in columns]
-        places = {_places(slot) for slot in self.slots if len(slot) > 1}
-        self.numbers: tuple[int, ...] | None
-        self._count, self.numbers = (places.pop() if len(places) == 1 else None) or (len(self.experts), None)
+        self.stacked = Stacked([own[0] for own in self.experts], spellings)
+        self._count = self.stacked.count
         self._tokens = math.prod(self._first.tokens.shape[:-1])
         self._k = _choices_of_a_token(self._first.mask, self._tokens)
 
     def fits(self) -> bool:
-        if len(self.experts) < 2 or self._k is None or self._k > self._count:
-            return False
-        slots = iter(self.slots)
-        for op in self._first.ops:
-            own = [value for value in op.operands if not found_in(value.shape) and len(next(slots)) > 1]
-            is_product = op.kind in _PRODUCTS and op[_PRODUCTS[op.kind]] in own and found_in(op.operands[0].shape)
-            is_routed = is_product and all(len(value.shape) == 2 for value in op.operands[:2])
-            is_scaled = op.record.is_pointwise and all(len(v.shape) + 1 == len(op.results[0].shape) for v in own)
-            if own and not (is_routed or is_scaled):
-                return False
-        return True
+        return len(self.experts) > 1 and self._k is not None and self._k <= self._count and self.stacked.fits()
 
     def hoist(self) -> bool:
         """Compute every mask and weight before the first turn, unless one needs an earlier turn."""
@@ -112,7 +95,7 @@ class _Loop:
     def rewrite(self, check: str) -> None:
         start, tokens, k = self._first.picking[0], self._tokens, self._k or 1
         builder = Builder(self._program).before(start, tags=routed_tags(start))
-        numbers = self.numbers or range(self._count)
+        numbers = self.stacked.numbers or range(self._count)
         columns = [builder.full((tokens,), 0, torch.bool)] * self._count
         for number, own in zip(numbers, self.experts, strict=True):
             marks = (self._marks(builder, turn) for turn in own)
@@ -125,7 +108,7 @@ class _Loop:
         copies = builder.call(
             aten.expand.default, builder.reshape(self._first.tokens, (tokens, 1, width)), (tokens, k, width)
         )
-        made = self._applied(
+        made = self.stacked.applied(
             builder, builder.reshape(copies, (tokens * k, width)), builder.reshape(chosen, (tokens * k,))
         )
         for number, own in zip(numbers, self.experts, strict=True):
@@ -138,32 +121,6 @@ class _Loop:
         for dim in reversed(range(len(mask.shape))) if turn.dims is not None else ():
             mask = mask if dim in (turn.dims or ()) else builder.call(aten.any.dim, mask, dim)
         return builder.reshape(mask, (self._tokens,))
-
-    def _table(self, builder: Builder, slot: Sequence[Value]) -> Value:
-        if self.numbers is not None and (select := slot[0].producer) is not None:
-            return select.operands[0]
-        return builder.call(aten.stack.default, list(slot))
-
-    def _applied(self, start: Builder, rows: Value, choices: Value) -> list[Value]:
-        """The first turn's values, for all choices."""
-        made, slots = {self._first.rows: rows}, iter(self.slots)
-        for op in self._first.ops:
-            builder, operands, product = start.like(op, tags=routed_tags(op)), [], None
-            for value in op.operands:
-                if value in made or len(slot := next(slots)) == 1:
-                    operands.append(made.get(value, value))
-                elif op.kind in _PRODUCTS and value is op[_PRODUCTS[op.kind]]:
-                    table = self._table(builder, slot)
-                    table = builder.call(aten.transpose.int, table, 1, 2) if op.kind == "aten.linear" else table
-                    product = builder.call(torch.ops.meshpass.routed_product.default, operands.pop(), table, choices)
-                else:
-                    operands.append(builder.call(aten.index.Tensor, self._table(builder, slot), [choices]))
-            if product is not None:
-                made[op.result] = builder.call(aten.add.Tensor, product, *operands) if operands else product
-            else:
-                twin = builder.clone(op, operands, [(rows.shape[0], *value.shape[1:]) for value in op.results])
-                made.update(zip(op.results, twin.results, strict=True))
-        return [made[value] for value in self._first.values]
 
     def _pick_results(self, turn: Turn, made: Sequence[Value], is_own: Value) -> None:
         count, k = turn.rows.shape[0], is_own.shape[1]
@@ -196,19 +153,6 @@ def _create(builder: Builder, target: Any, shape: Shape, first: Value, *args: An
     """With a size that depends on data, torch would make up another symbol for it."""
     named = name_arguments(target, (first, *args), kwargs)
     return builder.create(kind_of(target), [(shape, first.dtype, None)], None, target, **named).result
-
-
-def _places(slot: Sequence[Value]) -> tuple[int, tuple[int, ...]] | None:
-    """The length of the one tensor that these are slices of, and where each lies in it."""
-    selects = [op for value in slot if (op := value.producer) and op.kind == "aten.select" and op["dim"] == 0]
-    if (
-        len(selects) < len(slot)
-        or len({op["self"] for op in selects}) > 1
-        or any(type(op["index"]) is not int for op in selects)
-    ):
-        return None
-    count = selects[0]["self"].shape[0]
-    return count, tuple(op["index"] % count for op in selects)
 
 
 def _choices_of_a_token(mask: Value, tokens: int) -> int | None:

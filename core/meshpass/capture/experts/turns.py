@@ -17,26 +17,11 @@ from meshpass.ops import Rule, RuleTable
 
 
 @dataclass(frozen=True)
-class Turn:
-    """`rows` is `tokens[*indices]`, with one row for each token that `mask` marks.
+class Expert:
+    """The rows that one expert is given, and the ops that it applies to them."""
 
-    Attributes:
-        dims: the dims of `mask` that have the tokens, if `indices` number them. None if the one index is the mask.
-        picking: the ops from `tokens` to `rows`.
-        ops: those from `rows` up to the last that uses a weight.
-    """
-
-    tokens: Value
-    indices: tuple[Value, ...]
-    mask: Value
-    dims: tuple[int, ...] | None
-    picking: tuple[Op, ...]
+    rows: Value
     ops: tuple[Op, ...]
-
-    @property
-    def rows(self) -> Value:
-        """What the expert is given."""
-        return self.picking[-1].result
 
     @property
     def values(self) -> list[Value]:
@@ -50,7 +35,7 @@ class Turn:
 
     @property
     def form(self) -> Hashable:
-        """Equal for turns that differ only in their tokens and in their weights' values."""
+        """Equal for experts that differ only in their tokens and in their weights' values."""
         numbers = {value: number for number, value in enumerate(self.values)}
 
         def spelled(op: Op) -> Hashable:
@@ -59,6 +44,22 @@ class Turn:
             return op.target, freeze(named), tuple(value.shape[1:] for value in op.results)
 
         return tuple(map(spelled, self.ops))
+
+
+@dataclass(frozen=True)
+class Turn(Expert):
+    """`rows` is `tokens[*indices]`, with one row for each token that `mask` marks. `ops` end at the last weight.
+
+    Attributes:
+        dims: the dims of `mask` that have the tokens, if `indices` number them. None if the one index is the mask.
+        picking: the ops from `tokens` to `rows`.
+    """
+
+    tokens: Value
+    indices: tuple[Value, ...]
+    mask: Value
+    dims: tuple[int, ...] | None
+    picking: tuple[Op, ...]
 
 
 def turn_at(
@@ -82,8 +83,10 @@ def turn_at(
         if len(rows.users) != 1 or (user := next(iter(rows.users))).kind != "aten.reshape":
             return None
         picking.append(user)
-    ops = _applied_to(rows, rules, position, from_batch, weights) if rows.shape[1] == tokens.shape[-1] else ()
-    return Turn(tokens, indices, mask, dims, tuple(picking), ops) if any(op.record.flops for op in ops) else None
+    if rows.shape[1] != tokens.shape[-1]:
+        return None
+    ops = _up_to_last_weight(Expert(rows, following_by_rows(rows, rules, position, from_batch)), weights)
+    return Turn(rows, ops, tokens, indices, mask, dims, tuple(picking)) if any(op.record.flops for op in ops) else None
 
 
 def _mask_behind(indices: tuple[Value, ...]) -> tuple[Value, tuple[int, ...] | None] | None:
@@ -109,9 +112,10 @@ def positions_of(index: Value) -> tuple[Value, int] | None:
     return (source["self"], 0) if op.kind == "aten.reshape" and columns == 1 else None
 
 
-def _applied_to(
-    rows: Value, rules: RuleTable, position: Mapping[Op, int], from_batch: Collection[Value], weights: Collection[Value]
+def following_by_rows(
+    rows: Value, rules: RuleTable, position: Mapping[Op, int], from_batch: Collection[Value]
 ) -> tuple[Op, ...]:
+    """The ops that treat each of these rows alone, and take nothing else that comes from the batch."""
     own, ops, unseen = {rows}, [], set(rows.users)
     while unseen:
         unseen.remove(op := min(unseen, key=position.__getitem__))
@@ -120,7 +124,11 @@ def _applied_to(
             ops.append(op)
             own.update(op.results)
             unseen.update(user for value in op.results for user in value.users)
-    needed: set[Op | None] = set()
+    return tuple(ops)
+
+
+def _up_to_last_weight(expert: Expert, weights: Collection[Value]) -> tuple[Op, ...]:
+    ops, own, needed = expert.ops, set(expert.values), set[Op | None]()
     for op in reversed(ops):
         if op in needed or any(value in weights for value in op.operands if value not in own):
             needed.update([op, *(value.producer for value in op.operands)])

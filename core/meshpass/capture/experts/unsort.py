@@ -83,7 +83,9 @@ class _Unsorting:
         twins = self._twins
         if op.kind in ("aten.index", "aten.index_select") and op["self"] not in twins:
             table = op["self"]
-            if copies := self._copies(_row_index(op), table):
+            if (copies := self._copies(_row_index(op), table)) == 1:
+                return [table]
+            if copies:
                 rows, *rest = table.shape
                 spread = builder.call(
                     aten.expand.default, builder.reshape(table, (rows, 1, *rest)), (rows, copies, *rest)
