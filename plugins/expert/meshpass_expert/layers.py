@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import compress
 
 from meshpass.plugin import Op, Program, Replicate, Rule, RuleTable, Shape, Shard, Value
 
@@ -39,15 +40,18 @@ def find_layers(program: Program, rules: RuleTable) -> list[Layer]:
     for op in program.find(PRODUCT):
         if op["weights"] not in from_batch and op["choices"].shape != (1,):
             products[op["choices"], op["weights"].shape[0], op.stage].append(op)
-    position, layers, taken = {op: index for index, op in enumerate(program.ops)}, [], set[Op]()
-    for (choices, experts, stage), found in products.items():
-        tables = {op: op["weights"] for op in found}
+    all_tables = {key: {op: op["weights"] for op in found} for key, found in products.items()}
+    for (choices, experts, stage), tables in all_tables.items():
         for op in choices.users:
             if (table := _looked_up(op)) and table not in from_batch and (table.shape[0], op.stage) == (experts, stage):
                 tables[op] = table
-        ops = _with_ops_between(tables, rules, choices.shape[0], taken)
+    position, layers = {op: index for index, op in enumerate(program.ops)}, []
+    taken = {op for tables in all_tables.values() for op in tables}
+    for (choices, experts, _), tables in all_tables.items():
+        following = _following_by_rows(tables, rules, choices.shape[0], taken)
+        ops = _worth_running_away({op: following[op] for op in sorted(following, key=position.__getitem__)}, tables)
         taken.update(ops)
-        layers.append(Layer(choices, experts, {op: ops[op] for op in sorted(ops, key=position.__getitem__)}, tables))
+        layers.append(Layer(choices, experts, ops, tables))
     return layers
 
 
@@ -63,8 +67,7 @@ def leading_dims(shape: Shape, rows: int) -> Shape | None:
     return next((shape[:count] for count in range(1, len(shape) + 1) if math.prod(shape[:count]) == rows), None)
 
 
-def _with_ops_between(tables: dict[Op, Value], rules: RuleTable, rows: int, taken: set[Op]) -> dict[Op, list[bool]]:
-    """All that follows row by row, less the tail that would save no tensor its way back."""
+def _following_by_rows(tables: dict[Op, Value], rules: RuleTable, rows: int, taken: set[Op]) -> dict[Op, list[bool]]:
     stage = next(iter(tables)).stage
     ops = {op: [value is not table for value in op.operands] for op, table in tables.items()}
     unseen = list(ops)
@@ -74,6 +77,22 @@ def _with_ops_between(tables: dict[Op, Value], rules: RuleTable, rows: int, take
             if is_free and (by_rows := _taken_by_rows(user, rules, rows)):
                 ops[user] = by_rows
                 unseen.append(user)
+    return ops
+
+
+def _worth_running_away(following: dict[Op, list[bool]], tables: dict[Op, Value]) -> dict[Op, list[bool]]:
+    """The ops between the products, and later ones that need nothing more sent and save a tensor its way back.
+
+    With one choice for each token, much of the model follows row by row.
+    """
+    between = set(tables)
+    for op in reversed(following):
+        if any(user in between for value in op.results for user in value.users):
+            between.add(op)
+    ops: dict[Op, list[bool]] = {}
+    for op, by_rows in following.items():
+        if op in between or all(value.producer in ops for value in compress(op.operands, by_rows)):
+            ops[op] = by_rows
 
     def is_tail(op: Op) -> bool:
         is_last = not any(user in ops for value in op.results for user in value.users)

@@ -4,7 +4,18 @@ import json
 
 import pytest
 import torch
-from mixtures import LISTS, STACKS, WIDTH, batched, batches, by_positions, flat_batches, job, skipping_idle_experts
+from mixtures import (
+    LISTS,
+    STACKS,
+    WIDTH,
+    batched,
+    batches,
+    by_positions,
+    flat_batches,
+    job,
+    skipping_idle_experts,
+    sorted_and_split,
+)
 
 from meshpass import auto
 from meshpass.plugin import Role, StrategyError
@@ -41,6 +52,11 @@ def test_counts_that_the_ranks_do_not_divide(form, experts, ranks):
 @pytest.mark.parametrize(("k", "favour"), [(1, [0, 0, 0, 9]), (2, [9, 9, 0, 0]), (2, [0, -9, 0, 0])])
 def test_idle_experts_and_idle_ranks(form, k, favour):
     assert_equals_reference(job(form, k=k, favour=favour), DATA, strategy(), ranks=2)
+
+
+def test_with_one_choice_for_each_token_a_layer_ends_at_its_experts():
+    plan = assert_equals_reference(job(sorted_and_split, k=1, layers=2, shared=True), DATA[:1], strategy(), ranks=2)
+    assert len(plan.global_program.find("exchange")) == 8
 
 
 def test_an_expert_that_the_loop_skips_is_not_updated():
