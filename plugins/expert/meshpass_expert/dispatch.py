@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from meshpass.plugin import Builder, DistAttr, Op, PerRank, Placement, Program, Replicate, Shape, Shard, Value, typical
-from meshpass_expert.layers import AXIS, Layer, leading_dims
+from meshpass_expert.layers import AXIS, PRODUCT, Layer, leading_dims
 from meshpass_expert.ops import ARRIVALS, REORDER, SORT
 
 
@@ -33,6 +33,7 @@ class Dispatch:
         self._own = program.ragged("own", usual) if self._edges else rows
         self._arrived = program.ragged("arrived", usual)
         self._inside: dict[Value, Value] = {}
+        self._by_expert: Sequence[Value] = ()
         self.sent: list[Value] = []
         self.returned: list[Value] = []
         self.first: Op | None = None
@@ -61,6 +62,8 @@ class Dispatch:
                 for value, by_rows in zip(op.operands, layer.ops[op], strict=True)
             ]
             twin = builder.clone(op, operands, [self._shape_inside(value) for value in op.results])
+            if op.kind == PRODUCT:
+                twin.set_args(is_sorted=True)
             self.first = self.first or twin
             self._inside.update(zip(op.results, twin.results, strict=True))
             for value in op.results:
@@ -97,23 +100,29 @@ class Dispatch:
     def _rows(self, builder: Builder, value: Value) -> Value:
         if value in self._inside:
             return self._inside[value]
-        if value is self._layer.choices and self.sent:
-            self._inside[value] = builder.call(ARRIVALS, self._arriving, self.sent[0])
-            return self._inside[value]
         row = self._row_shape(value)
         flat = builder.reshape(value, (*self._layer.choices.shape, *row))
         leaving = builder.call(
             REORDER, builder.to_local(flat, self._edges, (self._own, *row)), self._order, self._places
         )
         self.sent.append(arrived := builder.exchange(leaving, self._moves, AXIS, self._arrived))
-        if value is self._layer.choices:
-            return self._rows(builder, value)
-        self._inside[value] = builder.reshape(arrived, self._shape_inside(value))
+        if not self._by_expert:
+            self._sort_arrivals(builder, arrived)
+        if value is not self._layer.choices:
+            ordered = builder.call(REORDER, arrived, *self._by_expert)
+            self._inside[value] = builder.reshape(ordered, self._shape_inside(value))
         return self._inside[value]
+
+    def _sort_arrivals(self, builder: Builder, arrived: Value) -> None:
+        """Rows arrive sender by sender. Sorted once here, they need no sorting in each product and its backward."""
+        choices = builder.call(ARRIVALS, self._arriving, arrived)
+        self._by_expert = builder.call_op(SORT, choices, self._arriving.shape[-1], 1).results[:2]
+        self._inside[self._layer.choices] = builder.call(REORDER, choices, *self._by_expert)
 
     def _home(self, builder: Builder, value: Value) -> Value:
         row = self._row_shape(value)
         flat = builder.reshape(self._inside[value], (self._arrived, *row))
+        flat = builder.call(REORDER, flat, *reversed(self._by_expert))
         back = builder.exchange(flat, self._moves, AXIS, self._own, returns=True)
         own = builder.call(REORDER, back, self._places, self._order)
         self.returned.append(builder.from_local(own, self._edges, (*self._layer.choices.shape, *row)))
