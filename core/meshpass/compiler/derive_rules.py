@@ -152,6 +152,7 @@ def _is_foreign(op: Op, rules: RuleTable) -> bool:
 def _probed(
     op: Op, rows: Mapping[Value, Shard], count: Any, few: int, device: torch.device, probed: dict[Any, Any]
 ) -> RowDims | None:
+    device = device if torch.cuda.is_available() else torch.device("cpu")  # The plan may be for another machine.
     run: Run = op["call"].run if op.target is None else partial(call_op, op.target, typical(dict(op.args)))
     code = op.target or op["call"].key or op["call"]
     key = (code, freeze([arg for name, arg in op.args.items() if name != "call"]), tuple(map(rows.get, op.operands)))

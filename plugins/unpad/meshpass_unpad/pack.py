@@ -89,7 +89,8 @@ class Packer:
             self._program.erase(op)
 
     def _mesh_of(self, op: Op, place: Place) -> Any:
-        return op.mesh if place.mesh == self._program.mesh else place.mesh
+        """Packed rows cannot change meshes."""
+        return place.mesh if self._layouts else op.mesh
 
     def _form(self, op: Op, shape: Shape, packed: Packed) -> Form:
         return Form(shape, packed.rows, self._index(op, packed).size)

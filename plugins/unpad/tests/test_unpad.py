@@ -188,6 +188,7 @@ def test_functions_and_heads_that_pick_their_rows(head, ranks):
         return model, None, torch.optim.SGD(model.parameters(), 0.1)
 
     plan = assert_equals_reference(make, [padded_batch(0), padded_batch(1)], ASKED, ranks=ranks)
+    assert "skips padding" in str(auto.Engine(*make(), strategy=ASKED).plan(padded_batch(0, 6), cluster="h100"))
     functions = [op for op in plan.global_program.find("function") if op["call"].body is None]
     assert not unpacked_products(plan) and all("ragged" in str(op.result.shape) for op in functions)
 
@@ -224,3 +225,12 @@ def test_micro_batches_that_are_averaged_keep_their_samples():
             return [engine.step(padded_batch(seed, 6)) for seed in range(2)]
 
     torch.testing.assert_close(losses(ASKED), losses({"unpad": False}))
+
+
+def test_packed_rows_stay_on_their_mesh():
+    def make():
+        model, loss, optimizer = job(layers=1)()
+        auto.shard_tensor(model.blocks[0].down.weight, auto.ProcessMesh([1], ["part"]), [None, None])
+        return model, loss, optimizer
+
+    assert_equals_reference(make, [padded_batch(0)], ASKED, ranks=2)
