@@ -140,3 +140,9 @@ def test_a_weight_of_zero_that_the_script_trains_gets_its_gradient():
     (expected,) = torch.autograd.grad(model(ids, weights), weights)
     auto.parallelize(model, torch.optim.SGD(model.parameters(), 0.1), LESS)[0](ids, weights).backward()
     torch.testing.assert_close(weights.grad, expected)
+
+
+def test_a_planner_chooses_around_them():
+    strategy = LESS | {"planner": {"cluster": "h100", "compiles": 1}}
+    plan = assert_equals_reference(job(layers=1), [padded_batch(0, 8)], strategy, ranks=2)
+    assert "select" in kinds(plan)

@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from meshpass.plugin import OpRecord, PrePass, Section, Strategy, hookimpl
+from meshpass.plugin import Choice, OpRecord, PrePass, Section, Strategy, hookimpl
 from meshpass_fusion.fuse import FuseHeads
 from meshpass_fusion.ops import RECORDS
 
@@ -33,3 +33,9 @@ def meshpass_ops() -> dict[str, OpRecord]:
 @hookimpl
 def meshpass_pre_passes(strategy: Strategy) -> list[PrePass]:
     return [FuseHeads(strategy.fusion.block_rows, is_asked_for=bool(strategy.fusion.given()))]
+
+
+@hookimpl
+def meshpass_choices() -> list[Choice]:
+    """None. Having the hook keeps the pass out of a planner's outline, where other plugins expect the head as it is."""
+    return []

@@ -1,6 +1,6 @@
 """No work on rows that cannot reach the loss: padding, and positions whose label is ignored."""
 
-from meshpass.plugin import OpRecord, PrePass, Section, Strategy, hookimpl
+from meshpass.plugin import Choice, OpRecord, PrePass, Section, Strategy, hookimpl
 from meshpass_unpad.drop import DropDeadRows
 from meshpass_unpad.ops import RECORDS
 
@@ -31,3 +31,9 @@ def meshpass_ops() -> dict[str, OpRecord]:
 @hookimpl
 def meshpass_pre_passes(strategy: Strategy) -> list[PrePass]:
     return [DropDeadRows(strategy.unpad.balance, is_asked_for=bool(strategy.unpad.given()))]
+
+
+@hookimpl
+def meshpass_choices() -> list[Choice]:
+    """None. Having the hook keeps the pass out of a planner's outline, where other plugins expect padded rows."""
+    return []
