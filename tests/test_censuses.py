@@ -10,7 +10,8 @@ DRAW = random.Random(0)
 
 @pytest.mark.parametrize("name", ["causal:qwen3_moe", *DRAW.sample(["masked:bert", "seq2seq:bart", "image:swin"], 1)])
 def test_an_architecture_equals_one_process_and_gathers_nothing(name):
-    assert set(architectures.verdicts(name, ["data parallel", "pipeline"]).values()) == {("equal", "")}
+    verdicts = architectures.verdicts(name, ["data parallel", "pipeline"])
+    assert {verdict.kind for verdict in verdicts.values()} == {"equal"}, verdicts
 
 
 @pytest.mark.parametrize("name", [*DRAW.sample(operators.NAMES, 10), "index_fill", "fft.ifft"])

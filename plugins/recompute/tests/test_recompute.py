@@ -149,7 +149,7 @@ def test_dropout_is_replayed_and_buffers_update_once(mode, steps):
 
     *plain, nothing = simulate(train, 2, (False,))[0]
     *ours, recomputed = simulate(train, 2, ({"mode": mode},))[0]
-    assert not nothing and {"aten.native_dropout", "aten.rsqrt"} <= recomputed
+    assert not nothing and {"aten.native_dropout", "meshpass.normalise"} <= recomputed
     torch.testing.assert_close(ours, plain, rtol=0, atol=0)
     assert ours[1]["0.norm.num_batches_tracked"] == 3 * steps
 

@@ -132,8 +132,14 @@ class Sets:
         """The rows of a slice, among those that it was cut from."""
 
         def build(maker: Maker) -> Value:
-            amounts = [*[0, 0] * (len(sizes) - 1 - dim), before, after]
-            return maker.call(aten.constant_pad_nd.default, maker.of(live, sizes), amounts, False)
+            def dead(count: int) -> list[Value]:
+                return (
+                    [maker.builder.full((*sizes[:dim], count, *sizes[dim + 1 :]), False, torch.bool)]
+                    if count != 0
+                    else []
+                )
+
+            return maker.call(aten.cat.default, [*dead(before), maker.of(live, sizes), *dead(after)], dim)
 
         return self._term(("padded", live, sizes, dim, before, after), build, within=live)
 

@@ -73,12 +73,16 @@ def test_an_encoder_and_a_decoder_whose_lengths_vary():
     assert not unpacked_products(plan)
 
 
-def test_new_lengths_compile_nothing():
-    engine, plans = auto.Engine(*job("window", layers=1)(), strategy=ASKED), set()
+@pytest.mark.parametrize(
+    "settings",
+    [("window",), *(pytest.param(one, marks=pytest.mark.sweep) for one in zip(ATTENTIONS, LOSSES[1:], strict=True))],
+)
+def test_new_lengths_compile_nothing(settings):
+    engine, plans = auto.Engine(*job(*settings, layers=1)(), strategy=ASKED), set()
     for length in (7, 9, 6, 11):
         engine.step(padded_batch(length, length=length))
         plans.add(engine._stepper.last_plan)
-    assert len(plans) == 2
+    assert len(plans) == 2, engine._stepper._maker.why_static
 
 
 def test_layers_compute_the_real_rows_and_the_last_only_the_labelled_ones():
