@@ -81,6 +81,7 @@ class Runtime:
     def __init__(self, world: Communicator, seed: int, update: Update) -> None:
         self.world, self.device, self.seed, self._optimizer_step = world, world.device, seed, update
         self.checks: Checks | None = None
+        self.agreement: Callable[[], bool] | None = None
         self.steps = 0
         self.first_micro = 0
         self.states: Mapping[str, torch.Tensor] = {}
@@ -99,8 +100,17 @@ class Runtime:
         """What runs the steps of one program, for as long as its states stay where they are."""
         return run_directly
 
+    def is_wanted(self) -> bool:
+        """Whether the ranks agree on this step. Ask before a weight or optimizer state is written ahead of `update`.
+
+        It says nothing of `checks`, which can drop a step up to its end.
+        """
+        return self.agreement is None or self.agreement()
+
     def update(self, names: Sequence[str], gradients: Sequence[torch.Tensor], *flags: Any) -> None:
-        """The optimizer's step, as far as the checks allow."""
+        """The optimizer's step, as far as the ranks and the checks allow."""
+        if not self.is_wanted():
+            return
         if self.checks is not None:
             if (wanted := self.checks.to_update(names, self.outputs)) is None:
                 return
