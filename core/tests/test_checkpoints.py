@@ -149,7 +149,7 @@ def link_outside(folder):
         (lambda folder: os.truncate(folder / "manifest.json", 100), "manifest.json is damaged"),
         (lambda folder: (folder / "manifest.json").unlink(), "manifest.json is missing"),
         (edit_manifest('"steps": 3', '"steps": 4'), "manifest.json is damaged .*checksum"),
-        (edit_manifest('"format": 1', '"format": 2'), "has format 2.*\n  Upgrade"),
+        (edit_manifest('"format": 1', '"format": 3'), "has format 3.*\n  Upgrade"),
         (edit_manifest('"data-', '"../data-', resign=True), r"manifest.json is damaged \(files.\.\./data"),
         (link_outside, "links to a place outside"),
     ],

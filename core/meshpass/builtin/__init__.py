@@ -7,7 +7,7 @@ from typing import Any
 
 from meshpass.plugin import hookimpl
 
-_COMMANDS = ("demo", "explain", "export", "import_", "new_plugin", "verify")
+_COMMANDS = ("demo", "explain", "export", "import_", "inspect", "new_plugin", "verify")
 _TOOLS = {
     "verify": "verify.verifier:verify",
     "Report": "verify.report:Report",

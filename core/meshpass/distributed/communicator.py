@@ -5,9 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+
+from meshpass.distributed.errands import Errands
 
 T = TypeVar("T")
 Ranks = tuple[int, ...]
@@ -56,6 +59,16 @@ class Communicator(ABC):
     device: torch.device
     packs_below: int
     alignment: int = 1
+
+    @cached_property
+    def errands(self) -> Errands:
+        """What this rank is doing beside the steps."""
+        return Errands()
+
+    @cached_property
+    def notes(self) -> Any:
+        """A `torch.distributed.Store` that all ranks see, and that any thread may use."""
+        return torch.distributed.HashStore()
 
     @abstractmethod
     def prepare(self, groups: Iterable[Ranks]) -> None:

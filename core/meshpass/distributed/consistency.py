@@ -91,8 +91,20 @@ def require_same(
 
 
 def check_same_call(world: Communicator, call: str, numbers: Sequence[int] = ()) -> list[list[int]]:
-    """Check that every rank is making the same Engine call, and return up to six numbers from each."""
-    table = world.gather_numbers([_CALLS.index(call), *numbers, *[0] * (6 - len(numbers))])
+    """Check that every rank is making the same Engine call, and return up to six numbers from each.
+
+    If an errand has failed on any rank, that is raised instead.
+    """
+    world.errands.warn()
+    table = world.gather_numbers(
+        [_CALLS.index(call), bool(world.errands.failures), *numbers, *[0] * (6 - len(numbers))]
+    )
+    if any(row[1] for row in table):
+        name, error = next(
+            pair for failures in world.gather_objects(world.errands.failures) for pair in failures.items()
+        )
+        world.errands.note_raised(name)
+        raise error
     calls = [_CALLS[row[0]] for row in table]
     if "the end of the data" in calls and len(set(calls)) > 1:
         early, late = (
@@ -105,7 +117,7 @@ def check_same_call(world: Communicator, call: str, numbers: Sequence[int] = ())
         )
     remedy = "Make each Engine call on every rank. If one rank's data ended early, give every rank the same data."
     require_same(calls, RankError, "calls under way", remedy)
-    return [row[1:] for row in table]
+    return [row[2:] for row in table]
 
 
 def meet(world: Communicator, call: str, timeout: float, why: str, remedy: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from meshpass._torch import prefixed_store
+from meshpass.distributed.communicator import Communicator
 from meshpass.errors import MeshpassError, RankError
 
 NOTES = "meshpass/faults"
@@ -21,7 +22,7 @@ def grace_seconds(timeout: float) -> float:
 
 
 @contextmanager
-def reporting_faults(rank: int, size: int, timeout: float) -> Iterator[None]:
+def reporting_faults(world: Communicator, timeout: float) -> Iterator[None]:
     """Leave a note in the job's store about a failure inside, and explain a failure to communicate.
 
     The store is the one thing that still works then. Ranks that leave no note are the dead or stalled.
@@ -29,6 +30,7 @@ def reporting_faults(rank: int, size: int, timeout: float) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        rank, size = world.rank, world.size
         if size == 1 or not dist.is_initialized() or getattr(error, "_is_reported", False):
             raise
         notes = prefixed_store(NOTES)
@@ -38,6 +40,7 @@ def reporting_faults(rank: int, size: int, timeout: float) -> Iterator[None]:
                 with suppress(Exception):
                     notes.compare_set("cause", "", f"Rank {rank} raised {type(error).__name__}: {error}")
             raise
+        world.errands.is_hopeless.set()
         explained = RankError(
             f"{_first_cause(notes, rank, size, timeout)}\n  Rank {rank} was waiting for it, and stops too."
         )

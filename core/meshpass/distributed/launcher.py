@@ -21,7 +21,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from meshpass.distributed.process_groups import GLOO_AND_NCCL, leave_world
+from meshpass.distributed.process_groups import GLOO_AND_NCCL, finish_errands, leave_world
 from meshpass.errors import RankError
 from meshpass.hooks.registry import isolated_plugins, only_plugins
 
@@ -130,6 +130,7 @@ def _run_rank(job: bytes, rank: int, nprocs: int, store: str, environment: dict[
         dist.init_process_group(GLOO_AND_NCCL if on_gpus else "gloo", f"file://{store}", rank=rank, world_size=nprocs)
         fn, args = pickle.loads(job)
         failed, report = False, cloudpickle.dumps((None, fn(*args)))
+        finish_errands()
     except BaseException:
         failed, report = True, pickle.dumps((time.time(), traceback.format_exc()))
     sys.stdout.flush()

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from meshpass._torch import abort_process_groups, prefixed_store
 from meshpass.distributed.communicator import Communicator, Ranks, Transfer, Work, Works, simulated
 from meshpass.distributed.devices import choose_backend, choose_device, gpu_identity
+from meshpass.distributed.errands import Errands
 from meshpass.distributed.faults import NOTES, note_finished
 from meshpass.distributed.rendezvous import start_process_group
 from meshpass.distributed.slurm import torchrun_variables
@@ -78,6 +79,7 @@ class NcclCommunicator(Communicator):
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self._groups: dict[Ranks, Any] = {}
         if self.size > 1:
+            self.notes = prefixed_store("meshpass/notes")
             self._transfers = self._connected(tuple(range(self.size)))
             self.prepare([tuple(range(self.size))])
 
@@ -232,7 +234,23 @@ def _new_world(device: torch.device, timeout: float) -> Communicator:
     _open.append(
         world := NcclCommunicator(device, control, timeout) if on_nccl else GlooCommunicator(_CPU, control, timeout)
     )
+    atexit.register(_exit_with_unseen_failure, world.errands)
     return world if world.device == device else StagedCommunicator(world, device)
+
+
+def _exit_with_unseen_failure(errands: Errands) -> None:
+    """A script whose last save failed must not look as if it had succeeded, and raising here would not change that."""
+    for error in errands.failures.values():
+        sys.stdout.flush()
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def finish_errands() -> None:
+    """Wait for what goes on in the background, and raise a failure that the script has not seen."""
+    for world in _open:
+        world.errands.finish()
+        world.errands.raise_unseen()
 
 
 def _say_farewell(has_failed: bool) -> None:
@@ -248,6 +266,8 @@ def leave_world(abort: bool = False) -> None:
 
     A rank that has failed must `abort`: NCCL would wait for operations that its peers will never join.
     """
+    for world in _open:
+        world.errands.finish()
     _say_farewell(abort)
     on_nccl = any(world.device.type == "cuda" for world in _open)
     while _open:

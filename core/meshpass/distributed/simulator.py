@@ -33,6 +33,7 @@ class _Cluster:
         self.waiting: dict[int, Started] = {}
         self.failure: BaseException | None = None
         self.results: dict[Hashable, Any] = {}
+        self.notes = torch.distributed.HashStore()
 
     @staticmethod
     def _move(parts: Sequence[Part]) -> None:
@@ -79,6 +80,7 @@ class SimulatedCommunicator(Communicator):
         self._cluster, self.rank, self.size, self.device = cluster, rank, cluster.size, torch.device("cpu")
         self.received: Counter[str] = Counter()
         self._asked: Counter[Hashable] = Counter()
+        self.notes = cluster.notes
 
     def _start(self, started: Started) -> Work:
         self._cluster.matcher.start(self.rank, started)
@@ -191,11 +193,12 @@ def simulate(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = ()) -> lis
     """
     keep_fake_device_guard()
     cluster, results = _Cluster(nprocs), {}
+    worlds = [SimulatedCommunicator(cluster, rank) for rank in range(nprocs)]
     generator_state = torch.get_rng_state()
 
     def run_rank(rank: int) -> None:
         with cluster.turn:
-            simulated.set(SimulatedCommunicator(cluster, rank))
+            simulated.set(worlds[rank])
             torch.set_rng_state(generator_state)
             try:
                 results[rank] = fn(*args)
@@ -213,9 +216,13 @@ def simulate(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = ()) -> lis
         thread.start()
     for thread in threads:
         thread.join()
+    for world in worlds:
+        world.errands.finish()
     torch.set_rng_state(generator_state)
     if cluster.failure is not None:
         raise cluster.failure
     if stuck := cluster.matcher.stuck():
         raise deadlock(stuck)
+    for world in worlds:
+        world.errands.raise_unseen()
     return [results[rank] for rank in range(nprocs)]

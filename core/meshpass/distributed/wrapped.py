@@ -27,6 +27,7 @@ class WrappedCommunicator(Communicator):
     def __init__(self, inner: Communicator) -> None:
         self.inner, self.rank, self.size, self.device = inner, inner.rank, inner.size, inner.device
         self.packs_below, self.alignment = inner.packs_below, inner.alignment
+        self.errands, self.notes = inner.errands, inner.notes
 
     @abstractmethod
     def _start(self, start: Callable[..., Work], *buffers: Buffer) -> Work:

@@ -113,7 +113,7 @@ class SaveBest(_Monitor):
     def on_evaluate(self, state: FitState, results: Mapping[str, Any]) -> None:
         if self._has_improved(results):
             extra = {"step": state.step, self.monitor: self.best}
-            state.engine.save(self.folder, extra, trainable_only=self.trainable_only)
+            state.engine.save(self.folder, extra, trainable_only=self.trainable_only, wait=False)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}

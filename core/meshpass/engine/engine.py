@@ -125,7 +125,7 @@ class Engine:
     ) -> None:
         self.model, self._given_optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.logs: dict[str, torch.Tensor] = {}
-        self._position, self._own_data, self._has_warned_of_mode = Position(), set[str](), False
+        self._position, self._has_warned_of_mode = Position(), False
         try:
             self._strategy = Strategy(strategy)
         except MeshpassError as error:
@@ -140,7 +140,7 @@ class Engine:
             seed = world.gather_objects(torch.initial_seed())[0] if self._strategy.seed is None else self._strategy.seed
             sources, shards = all_or_none(world, lambda: first_values(self._subject, weights, seed)), Shards(world)
             self._store = Store(self._subject, shards, OptimizerStates(self._optimizer, shards), sources)
-        self._view = ModelView(self._store)
+        self._view, self._saver = ModelView(self._store), checkpoint.Saver(self._store, self._strategy.timeout)
         self._keeper = Keeper(self._store, self._view, earlier)
         self._stepper = self._new_stepper(Capturer(self._subject, self._in_force.mesh, world.device), seed)
         self._stepper.claim = self._keeper.claim
@@ -171,7 +171,7 @@ class Engine:
         return EngineParts(self._stepper, self._store, self._view)
 
     def _reporting_faults(self) -> AbstractContextManager[None]:
-        return reporting_faults(self._world.rank, self._world.size, self._strategy.timeout)
+        return reporting_faults(self._world, self._strategy.timeout)
 
     def _take(self, optimizer: Any, metrics: Any) -> None:
         if any(isinstance(one, ReduceLROnPlateau) for one in members_of(one_scheduler(self.lr_scheduler))):
@@ -203,8 +203,10 @@ class Engine:
             for name, entry in self._subject.tensors.items()
         ]
         settings = {key: value for key, value in self._strategy.to_dict().items() if key != "device"}
-        jobs = self._world.gather_objects(([f"meshpass {__version__}", *plugins], settings, tensors))
-        software, strategies, models = zip(*jobs, strict=True)
+        job = [f"meshpass {__version__}", *plugins], settings, tensors
+        if len({row[0] for row in self._world.gather_numbers([digest(job)])}) == 1:
+            return
+        software, strategies, models = zip(*self._world.gather_objects(job), strict=True)
         require_same(software, RankError, "software", "Install the same versions on every host.")
         require_same(strategies, StrategyError, "strategies", "Give every rank the same one.")
         require_same(models, RankError, "models", "Build the same model and optimizer on every rank.")
@@ -329,6 +331,7 @@ class Engine:
         log_freq: int | None = 10,
         save_dir: str | os.PathLike[str] | None = None,
         save_freq: int | None = None,
+        save_keep: int | None = None,
         save_best: str | os.PathLike[str] | None = None,
         trainable_only: bool = False,
         resume: bool | str | os.PathLike[str] = False,
@@ -345,31 +348,33 @@ class Engine:
             steps_per_epoch: by default one pass. Epochs go on through the data where the last one stopped.
             shuffle: by default, a map-style dataset is shuffled.
             valid_freq: in steps. By default, at the end of each epoch.
-            save_freq: likewise.
+            save_freq: likewise. Training goes on while a checkpoint is written.
+            save_keep: how many checkpoints stay. The newest is in `save_dir`, and the others in `step-N` inside it.
             save_best: a folder for the checkpoint with the lowest validation loss. `SaveBest` takes other measures.
             trainable_only: checkpoints leave out frozen weights.
             log_freq: in steps. None turns the progress display off.
-            resume: a checkpoint to continue from, or True for the one in `save_dir`, if there is any.
+            resume: a checkpoint to continue from, or True for the newest whole one in `save_dir`, if there is any.
 
         Returns this call's `loss` for each step, and `val_NAME` for each evaluation.
         """
         epochs = 1 if epochs is None and max_steps is None else epochs
-        schedule = Schedule(epochs, steps_per_epoch, log_freq, valid_freq, save_freq, max_steps)
+        schedule = Schedule(epochs, steps_per_epoch, log_freq, valid_freq, save_freq, max_steps, save_keep)
         callbacks = [*callbacks, *([] if save_best is None else [SaveBest(save_best, trainable_only=trainable_only)])]
         stops_early = any(isinstance(callback, EarlyStopping) for callback in callbacks)
         for wanted, needed, names in (
             (save_freq or resume is True, save_dir, "save_freq and resume=True need save_dir"),
+            (save_keep, save_dir, "save_keep needs save_dir"),
             (valid_freq or stops_early, valid_data, "valid_freq and EarlyStopping need valid_data"),
             (any(isinstance(one, SaveBest) for one in callbacks), valid_data, "Saving the best needs valid_data"),
         ):
             if wanted and needed is None:
                 raise MeshpassError(f"{names}.\n  Pass it too.")
         folder = save_dir if resume is True else resume
-        exists = bool(folder)
-        if resume is True and save_dir is not None:
-            found = all_or_none(self._world, lambda: checkpoint.has_resumable(Path(save_dir)))
-            exists = self._world.gather_objects(found)[0]
-        reader = all_or_none(self._world, lambda: checkpoint.Reader(Path(folder))) if exists and folder else None
+        reader, damaged = None, list[Path]()
+        if folder:
+            self._world.errands.finish()
+            check_same_call(self._world, "load")
+            reader, damaged = checkpoint.newest_whole(self._world, Path(folder), may_be_empty=resume is True)
         loading = Loading(batch_size, shuffle, collate_fn, num_workers)
         batches = self._batches(data, loading, "train", local, self._data_seed(reader))
         is_stream = isinstance(getattr(valid_data, "dataset", valid_data), IterableDataset)
@@ -379,6 +384,12 @@ class Engine:
             if valid_data is None
             else self._batches(valid_data, batches.loading_for(valid_data), "evaluate", valid_local)
         )
+
+        def save(state: dict[str, Any], manner: checkpoint.Manner) -> None:
+            retention = checkpoint.Retention(set(self._saver.ours), save_keep, list(damaged))
+            self._save(Path(save_dir or ""), None, trainable_only, state, retention, manner)
+            damaged.clear()
+
         loop = Fit(
             FitState(self, self._world.rank),
             self._world,
@@ -387,16 +398,15 @@ class Engine:
             callbacks,
             self._update,
             None if valid is None else lambda: self._evaluate(valid),
-            None
-            if save_dir is None
-            else lambda state: self._save(save_dir, None, trainable_only, state, self._own_data),
+            None if save_dir is None else save,
         )
         if save_dir is not None:
-            checkpoint.check_saveable(Path(save_dir), self._store, self._snapshot(loop.state_dict(), None, False))
+            self._saver.check(Path(save_dir), self._snapshot(loop.state_dict(), None, False))
         if reader is not None:
             loop.check_resumable(reader.loop)
             self._load(reader, True, True)
             loop.resume(reader.loop, reader.manifest.steps)
+            del reader  # It holds files open that the next save removes.
         if not any(module.training for module in self.model.modules()) and not self._has_warned_of_mode:
             self._has_warned_of_mode = True
             warnings.warn(
@@ -406,8 +416,10 @@ class Engine:
                 stacklevel=3,
             )
         try:
-            return loop.run()
+            with self._reporting_faults():
+                return loop.run()
         finally:
+            self._world.errands.finish()
             self._position = Position(loop.reached, save_dir and Path(save_dir).resolve(), loop.is_finished)
 
     @_collective
@@ -457,25 +469,39 @@ class Engine:
             return inference.predict(self._stepper, batches, has_labels)
 
     @_collective
-    def save(self, path: str | os.PathLike[str], extra: Any = None, *, trainable_only: bool = False) -> None:
+    def save(
+        self, path: str | os.PathLike[str], extra: Any = None, *, trainable_only: bool = False, wait: bool = True
+    ) -> checkpoint.Saving | None:
         """Write a checkpoint that loads under any strategy, to a folder that all hosts share.
 
         An earlier checkpoint there is replaced only once this one is complete. `extra` is rank 0's numbers,
         text, lists, dicts and small tensors, which `load` gives back. `trainable_only` leaves out frozen weights.
+
+        Without `wait` it returns once the state is copied, with a handle whose `result()` waits for the files.
+        If writing them fails, the next call raises on every rank.
         """
-        self._save(path, extra, trainable_only, self._position.kept_in(Path(path)))
+        manner: checkpoint.Manner = "blocking" if wait else "background"
+        loop = self._position.kept_in(Path(path))
+        saving = self._save(Path(path), extra, trainable_only, loop, checkpoint.Retention(), manner)
+        return None if wait else saving
 
     def _save(
-        self, path: str | os.PathLike[str], extra: Any, trainable_only: bool, loop: Any, ours: set[str] | None = None
-    ) -> None:
-        self._meet_outside_gathered("save", trainable_only)
-        self._own_data.add(checkpoint.save(Path(path), self._store, self._snapshot(loop, extra, trainable_only), ours))
+        self,
+        path: Path,
+        extra: Any,
+        trainable_only: bool,
+        loop: Any,
+        retention: checkpoint.Retention,
+        manner: checkpoint.Manner,
+    ) -> checkpoint.Saving:
+        self._world.errands.finish()
+        self._meet_outside_gathered("save", trainable_only=trainable_only, wait=manner != "background")
+        return self._saver.save(path, self._snapshot(loop, extra, trainable_only), retention, manner)
 
     def _snapshot(self, loop: Any, extra: Any, trainable_only: bool) -> checkpoint.Snapshot:
         runtime = self._stepper.runtime
-        return checkpoint.Snapshot(
-            one_scheduler(self.lr_scheduler), runtime.seed, runtime.steps, loop, extra, trainable_only
-        )
+        scheduler, strategy, mesh = one_scheduler(self.lr_scheduler), self._in_force.strategy, self._in_force.mesh
+        return checkpoint.Snapshot(scheduler, runtime.seed, runtime.steps, loop, extra, trainable_only, strategy, mesh)
 
     @_collective
     def load(self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True) -> checkpoint.Loaded:
@@ -483,22 +509,24 @@ class Engine:
 
         Without `load_optimizer` only the model's tensors load. Without `strict`, what does not fit is skipped.
         """
+        self._world.errands.finish()
         check_same_call(self._world, "load")
         return self._load(all_or_none(self._world, lambda: checkpoint.Reader(Path(path))), strict, load_optimizer)
 
     def _load(self, reader: checkpoint.Reader, strict: bool, load_optimizer: bool) -> checkpoint.Loaded:
-        self._meet_outside_gathered("load", False)
+        self._meet_outside_gathered("load")
         loaded = checkpoint.load(reader, self._store, one_scheduler(self.lr_scheduler), strict, load_optimizer)
         self._view.note_unedited()
         self._position = Position(reader.loop if load_optimizer else None, reader.folder.resolve())
         if load_optimizer:
-            self._own_data.update(name.partition("/")[0] for name in reader.manifest.files)
+            self._saver.ours.add(reader.manifest.data)
             self._stepper.runtime.seed, self._stepper.runtime.steps = reader.manifest.seed, reader.manifest.steps
         return loaded
 
-    def _meet_outside_gathered(self, call: str, trainable_only: bool) -> None:
-        rows = check_same_call(self._world, call, [trainable_only])
-        require_same([bool(row[0]) for row in rows], RankError, "trainable_only", "Pass the same on every rank.")
+    def _meet_outside_gathered(self, call: str, **options: bool) -> None:
+        rows = check_same_call(self._world, call, list(options.values()))
+        for name, column in zip(options, zip(*rows, strict=True), strict=False):
+            require_same(list(map(bool, column)), RankError, name, "Pass the same on every rank.")
         if call in ("save", "load"):
             self._stepper.followers.require_own_weights(f"{call} was called")
         if self._view.is_gathered:
@@ -509,7 +537,7 @@ class Engine:
     def state_dict(self, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, torch.Tensor]:
         """Whole CPU copies of the model's tensors, under its own names. With `rank0_only`, others get `{}`."""
         if self._view.is_spread:
-            self._meet_outside_gathered("state_dict", trainable_only)
+            self._meet_outside_gathered("state_dict", trainable_only=trainable_only, rank0_only=rank0_only)
         return self._view.state_dict(not rank0_only or self._world.rank == 0, trainable_only)
 
     @contextmanager
@@ -517,7 +545,7 @@ class Engine:
         """Inside, the model has the weights that a plugin keeps under this name, such as their average, `ema`."""
         with self._reporting_faults():
             self._keeper.claim()
-            self._meet_outside_gathered("using", False)
+            self._meet_outside_gathered("using")
             with self._stepper.followers.using(follower):
                 yield self.model
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed import is_torchelastic_launched
 
 from meshpass.distributed import Communicator
 from meshpass.distributed.consistency import check_same_call
@@ -24,6 +25,7 @@ from meshpass.engine.plan import Plan
 from meshpass.engine.progress import ProgressDisplay
 from meshpass.errors import BatchError, CheckpointError, MeshpassError, MeshpassWarning
 from meshpass.hooks import BATCH_AXIS
+from meshpass.state.checkpoint import Manner
 from meshpass.state.several import one_optimizer
 
 
@@ -37,6 +39,7 @@ class Schedule:
     valid_freq: int | None
     save_freq: int | None
     max_steps: int | None = None
+    save_keep: int | None = None
 
     def is_over(self, state: FitState) -> bool:
         """Whether there have been enough epochs, or enough steps."""
@@ -82,7 +85,7 @@ class Fit:
         callbacks: Sequence[Callback],
         step: Callable[[Delivery], tuple[int, Plan]],
         evaluate: Callable[[], dict[str, Any]] | None,
-        save: Callable[[dict[str, Any]], None] | None,
+        save: Callable[[dict[str, Any], Manner], None] | None,
     ) -> None:
         self._state, self._world, self._batches, self._schedule = state, world, batches, schedule
         self._own, self._callbacks = list(callbacks), list(callbacks)
@@ -174,7 +177,7 @@ class Fit:
             self._log()
             if first < state.step == schedule.max_steps and self._position.in_epoch:
                 self._validate(True)
-            self._checkpoint()
+            self._checkpoint("blocking")
         self.is_finished = True
         return state.history
 
@@ -249,17 +252,22 @@ class Fit:
 
     def _agree(self, ends_epoch: bool) -> None:
         """At a step boundary: has any rank been asked to stop?"""
-        rows = check_same_call(self._world, "fit", [self._state.stop, self._terminated])
+        rows = check_same_call(self._world, "fit", [self._state.stop, self._terminated, is_torchelastic_launched()])
         self._state.stop, terminated = any(row[0] for row in rows), any(row[1] for row in rows)
-        if terminated or self._is_due(self._schedule.save_freq, ends_epoch):
-            self._checkpoint()
+        if not terminated and self._is_due(self._schedule.save_freq, ends_epoch):
+            self._checkpoint("background")
         if terminated:
+            # torchrun kills its ranks soon after it has passed the signal on.
+            self._checkpoint("unkillable" if any(row[2] for row in rows) else "blocking")
             raise SystemExit(128 + signal.SIGTERM)
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, manner: Manner) -> None:
         if self._save is not None and (self._saved is None or _progress(self._saved) != _progress(self.state_dict())):
             self._saved = self.state_dict()
-            self._save(self._saved | {"streams": self._batches.streams()})
+            self._save(self._saved | {"streams": self._batches.streams()}, manner)
+        elif manner != "background":
+            self._world.errands.finish()
+            check_same_call(self._world, "save")
 
     @contextmanager
     def _noting_termination(self) -> Iterator[None]:

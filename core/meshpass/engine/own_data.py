@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from meshpass.distributed import Communicator
 from meshpass.distributed.consistency import check_same_call, digest
@@ -55,14 +55,19 @@ class OwnBatches(Batches):
         if sampler is not None and not trains:  # It repeats a few samples to even out the ranks.
             self.samples_wanted = len(range(self._index, len(data.dataset), self._count))
         self._description: list[int | None] = []
+        self._is_dealt = type(sampler) is DistributedSampler and data.batch_size is not None
 
     def compare(self) -> None:
         """Learn what the other ranks have. Collective."""
-        described = self._world.gather_objects(super().describe())
-        self._description = [number for rank in self._leaders for number in described[rank]]
+        described: list[Any] = self._world.gather_objects(super().describe())
+        described = [described[rank] for rank in self._leaders]
+        self._description = [number for one in described for number in one]
+        # A DistributedSampler deals out one order, so a step has the same samples on any number of ranks.
+        if all(self._world.gather_objects(self._is_dealt)) and all(one == described[0] for one in described):
+            self._description = [described[0][0], described[0][1] * self._count]
 
     def describe(self) -> list[int | None]:
-        """Those of each data rank."""
+        """Those of each data rank, or behind a DistributedSampler those of all together."""
         return self._description
 
     def loading_for(self, other: Any) -> Loading:
@@ -71,6 +76,8 @@ class OwnBatches(Batches):
 
     def resume_stream(self, states: Sequence[Any]) -> None:
         """From this data rank's."""
+        if all(state is None for state in states):
+            return
         if len(states) != self._count:
             raise CheckpointError(f"The checkpoint has the streams of {len(states)} data ranks, not {self._count}.")
         super().resume_stream([states[self._index]])

@@ -36,6 +36,7 @@ from meshpass.hooks.registry import available_plugins, sound_registry
 from meshpass.hooks.strategy import is_reserved
 from meshpass.ir.signature import name_arguments, run_on
 from meshpass.layout import box_index
+from meshpass.state.checkpoint.folder import kept_in, save_tensors
 from meshpass.state.checkpoint.manifest import Manifest
 from meshpass.state.checkpoint.reader import Reader
 from meshpass.state.checkpoint.values import named_dtype
@@ -81,6 +82,7 @@ __all__ = [
     "find_resolver",
     "is_profiling",
     "is_reserved",
+    "kept_in",
     "local_bytes",
     "members",
     "mixed_seed",
@@ -91,6 +93,7 @@ __all__ = [
     "rank_ranges",
     "restored_afterwards",
     "run_on",
+    "save_tensors",
     "schema",
     "share_mesh",
     "size",

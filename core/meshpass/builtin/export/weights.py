@@ -8,11 +8,10 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from meshpass.auto import CheckpointError
 from meshpass.builtin.export.pretrained import hollow_model, save_as_pretrained
-from meshpass.plugin.tools import Manifest, Reader, named_dtype, whole_box
+from meshpass.plugin.tools import Manifest, Reader, named_dtype, save_tensors, whole_box
 
 
 def export_weights(checkpoint: Path, output: Path, follower: str | None = None, max_shard_size: str = "5GB") -> Path:
@@ -45,7 +44,7 @@ def export_weights(checkpoint: Path, output: Path, follower: str | None = None, 
     draft = file.with_name(f".{file.name}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        save_file(state, draft, metadata={"format": "pt"})
+        save_tensors(state, draft, {"format": "pt"})
         os.replace(draft, file)
         if config is not None:
             (output / config[0]).write_text(config[1])

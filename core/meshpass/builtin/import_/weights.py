@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from meshpass.auto import CheckpointError
+from meshpass.plugin.tools import save_tensors
 
 _FILE_BYTES = 5 * 10**9
 _MODEL_NAMES = ("model", "module", "state_dict")
@@ -82,7 +82,7 @@ def _write(state: dict[str, torch.Tensor], file: Path) -> None:
     draft = file.with_name(f".{file.name}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        save_file(state, draft, metadata={"format": "pt"})
+        save_tensors(state, draft, {"format": "pt"})
         os.replace(draft, file)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"{file} could not be written: {error}") from None

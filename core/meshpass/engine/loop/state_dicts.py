@@ -39,7 +39,7 @@ class StateDicts:
 
     def _meet(self, what: str) -> None:
         world = self._store.shards.world
-        with reporting_faults(world.rank, world.size, self._timeout):
+        with reporting_faults(world, self._timeout):
             meet(world, "state_dict", self._timeout, f"The {what} spread over the ranks", _REMEDY)
 
     def gather_weights(self) -> None:

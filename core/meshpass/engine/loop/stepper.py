@@ -96,7 +96,7 @@ class CallStepper(Stepper):
         """The script's modes are part of a program, and must not act on it again."""
         kind = self.world.device.type
         with (
-            reporting_faults(self.world.rank, self.world.size, self.in_force.strategy.timeout),
+            reporting_faults(self.world, self.in_force.strategy.timeout),
             torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
             torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext(),
             torch.enable_grad(),

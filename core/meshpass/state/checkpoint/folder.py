@@ -1,23 +1,25 @@
-"""What in a checkpoint's folder is ours, and committing a save there without touching anything else."""
+"""What in a checkpoint's folder is ours, and writing there without touching anything else."""
 
 from __future__ import annotations
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
+from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from meshpass.errors import CheckpointError
-from meshpass.state.checkpoint.manifest import DATA_FOLDER, MANIFEST, holds_checkpoint, read_manifest
+from meshpass.state.checkpoint.manifest import DATA_FOLDER, MANIFEST
 
-_DISPOSABLE = ".disposable"
+DISPOSABLE = ".disposable"
 """Marks a data folder that a save has yet to commit, or is about to replace. No other folder is ever deleted."""
+KEPT = ".kept"
+"""Marks a folder that `save_keep` made, and holds its place in the order of saves."""
 _OUR_MANIFEST = re.compile(rb'\{\s*"format": *\d+,\s*"sha256"')
 
 
@@ -41,6 +43,15 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def save_tensors(tensors: dict[str, torch.Tensor], file: Path, metadata: dict[str, str]) -> None:
+    """As safetensors' `save_file`, which alone would make a file that only its owner can read."""
+    file.touch()
+    mode = file.stat().st_mode
+    save_file(tensors, file, metadata)
+    if file.stat().st_mode != mode:
+        file.chmod(mode)
+
+
 def require_writable(folder: Path) -> None:
     """Refuse a folder that cannot be written to, or whose manifest is not a checkpoint's."""
     try:
@@ -50,7 +61,7 @@ def require_writable(folder: Path) -> None:
             with manifest.open("rb") as file:
                 start = file.read(64)
             # A crash of the host can leave our own manifest empty.
-            if not _OUR_MANIFEST.match(start) and (start or not _data_folders(folder)):
+            if not _OUR_MANIFEST.match(start) and ((start and not kept_in(folder)) or not data_folders(folder)):
                 raise CheckpointError(
                     f"{manifest} is not a checkpoint's, and saving would replace it.\n  Save to a folder of its own."
                 )
@@ -60,57 +71,42 @@ def require_writable(folder: Path) -> None:
         ) from None
 
 
-def _data_folders(folder: Path) -> list[Path]:
+def data_folders(folder: Path) -> list[Path]:
+    """Those whose names have our form."""
     return [one for one in folder.glob("data-*") if re.fullmatch(DATA_FOLDER, one.name)]
 
 
-def has_resumable(folder: Path) -> bool:
-    """Whether there is a checkpoint. The data of one that has lost its manifest is refused, not passed over."""
-    if holds_checkpoint(folder):
-        return True
-    for data in _data_folders(folder):
-        if any(data.glob("rank-*.safetensors")) and not (data / _DISPOSABLE).exists():
-            raise CheckpointError(
-                f"{folder / MANIFEST} is missing, but {data.name} beside it holds a checkpoint's tensors.\n"
-                "  Restore the manifest from a copy. To start anew, move that folder away or leave out resume."
-            )
-    return False
+def kept_in(folder: Path) -> list[Path]:
+    """The earlier checkpoints that `save_keep` has kept, the newest first."""
+    return sorted((marker.parent for marker in folder.glob(f"step-*/{KEPT}")), key=serial_of, reverse=True)
 
 
-def committed(folder: Path) -> tuple[frozenset[str], int] | None:
-    """The data folders and the step count of the checkpoint there, if there is one that can be read."""
-    with suppress(CheckpointError):
-        manifest = read_manifest(folder)
-        return frozenset(name.partition("/")[0] for name in manifest.files), manifest.steps
-    return None
+def serial_of(kept: Path) -> int:
+    """Greater for a later save."""
+    return int((kept / KEPT).read_text() or 0)
 
 
 def begin(data: Path) -> None:
     """Make the data folder of a new save."""
     with writing(data):
         data.mkdir(parents=True, exist_ok=True)
-        (data / _DISPOSABLE).touch()
+        (data / DISPOSABLE).touch()
 
 
-def commit(draft: Path, keeps_earlier: bool) -> Path | None:
-    """Make a drafted manifest the folder's. Returns where the earlier checkpoint went, if it was to be kept."""
-    data, folder, aside = draft.parent, draft.parent.parent, None
-    earlier, steps = committed(folder) or (frozenset(), 0)
-    old = [folder / name for name in earlier if (folder / name).is_dir()]
-    with writing(folder / MANIFEST):
-        if keeps_earlier and old:
-            names = (f"earlier-step-{steps}{f'-{number}' * (number > 1)}" for number in count(1))
-            aside = next(folder / name for name in names if not (folder / name).exists())
-            aside.mkdir()
-            shutil.copy(folder / MANIFEST, aside / MANIFEST)
-        for one in old:
-            (one / _DISPOSABLE).unlink(missing_ok=True) if aside else (one / _DISPOSABLE).touch()
-        os.replace(draft, folder / MANIFEST)
-        (data / _DISPOSABLE).unlink(missing_ok=True)
-        for one in old if aside else ():
-            one.rename(folder / str(aside and aside.name) / one.name)
-        flush(folder)
-    for one in _data_folders(folder):
-        if (one / _DISPOSABLE).exists():
-            shutil.rmtree(one, ignore_errors=True)
-    return aside
+def is_under_way(data: Path) -> bool:
+    """Whether a save has begun, and has been neither committed nor given up."""
+    try:
+        (data / DISPOSABLE).open().close()  # NFS answers a stat from its cache, and an open from the server.
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def note_not_finite(data: Path, rank: int, what: str) -> None:
+    """Tell whoever commits the save."""
+    (data / f"not-finite-{rank:05}.txt").write_text(what)
+
+
+def not_finite(data: Path) -> str | None:
+    """What the first rank that found something ruined has noted."""
+    return next((note.read_text() for note in sorted(data.glob("not-finite-*.txt"))), None)

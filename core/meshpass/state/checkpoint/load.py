@@ -8,10 +8,10 @@ from typing import Any
 
 from meshpass.distributed.consistency import all_or_none, digest, require_same
 from meshpass.errors import CheckpointError, MeshpassWarning
+from meshpass.state.checkpoint.contents import state_dict_keys
 from meshpass.state.checkpoint.extras import has_own_state_dict, with_extra_state
 from meshpass.state.checkpoint.manifest import Manifest, StoredOptimizer
 from meshpass.state.checkpoint.reader import Reader
-from meshpass.state.checkpoint.save import state_dict_keys
 from meshpass.state.checkpoint.values import decode
 from meshpass.state.several import kind_of
 from meshpass.state.store import Store

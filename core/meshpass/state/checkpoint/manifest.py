@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -15,9 +16,10 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from meshpass.distributed.collectives import as_bytes
 from meshpass.errors import CheckpointError
 from meshpass.layout import Box, Shape, box_shape
+from meshpass.state.checkpoint.format_1 import migrated
 from meshpass.state.checkpoint.values import named_dtype
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 DATA_FOLDER = r"data-[0-9a-f]{16}"
 
@@ -29,32 +31,64 @@ def checksum(tensor: torch.Tensor) -> str:
     return hashlib.sha256(as_bytes(tensor).numpy().data).hexdigest()
 
 
-class Piece(BaseModel):
-    """A box of a tensor, under `key` in a file."""
+class NewerFormatError(CheckpointError):
+    """The checkpoint is not damaged, so an older one is no substitute."""
 
-    file: FileName
-    key: str
-    box: Box
-    sha256: str
+
+def file_name(data: str, rank: int) -> str:
+    """Where, inside a checkpoint, a rank's pieces are."""
+    return f"{data}/rank-{rank:05}.safetensors"
+
+
+class Tiling(BaseModel):
+    """Boxes that fill a shape, each with the ranks that held it. Tensors that were laid out alike share one."""
+
+    shape: Shape
+    boxes: list[tuple[Box, Annotated[list[int], Field(min_length=1)]]]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for box, _ in self.boxes:
+            dims = zip(box, self.shape, strict=True)
+            if not all(0 <= start < stop <= size for runs, size in dims for start, stop in runs):
+                raise ValueError("a piece lies outside the tensor")
+        if sum(math.prod(box_shape(box)) for box, _ in self.boxes) != math.prod(self.shape):
+            raise ValueError("the pieces do not fill the tensor")
+        return self
+
+    @cached_property
+    def _by_rank(self) -> dict[int, tuple[Box, list[int]]]:
+        return {rank: (box, holders) for box, holders in self.boxes for rank in holders}
+
+    def written_by(self, rank: int, turn: int) -> Box | None:
+        """The box that a rank writes of a tensor with this turn, if any."""
+        box, holders = self._by_rank.get(rank, (None, [None]))
+        return box if holders[turn % len(holders)] == rank else None
 
 
 class StoredTensor(BaseModel):
-    """A whole tensor, as pieces that tile it."""
+    """A whole tensor. Each box of its tiling is under `key`, in the file of the holder whose `turn` it was."""
 
     shape: Shape
     dtype: str
-    pieces: list[Piece]
+    key: str
+    tiling: Annotated[int, Field(ge=0)]
+    turn: int
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         named_dtype(self.dtype)
-        for piece in self.pieces:
-            dims = zip(piece.box, self.shape, strict=True)
-            if not all(0 <= start < stop <= size for runs, size in dims for start, stop in runs):
-                raise ValueError("a piece lies outside the tensor")
-        if sum(math.prod(box_shape(piece.box)) for piece in self.pieces) != math.prod(self.shape):
-            raise ValueError("the pieces do not fill the tensor")
         return self
+
+
+class Origin(BaseModel):
+    """What wrote a checkpoint. Loading does not depend on it."""
+
+    time: str
+    ranks: int
+    mesh: dict[str, int]
+    strategy: dict[str, Any]
+    versions: dict[str, str]
 
 
 class StoredWeight(StoredTensor):
@@ -85,9 +119,14 @@ class StoredAdapter(BaseModel):
 
 
 class Manifest(BaseModel):
-    """Fields typed `Any` hold the JSON of `values.encode`."""
+    """Fields typed `Any` hold the JSON of `values.encode`. Only format 1 has `checksums` here, by file and key."""
 
+    format: int = Field(FORMAT, exclude=True)
+    checksums: dict[str, dict[str, str]] = Field({}, exclude=True)
+    data: Annotated[str, Field(pattern=f"^{DATA_FOLDER}$")]
     files: dict[FileName, int]
+    tilings: list[Tiling]
+    origin: Origin | None = None
     model: dict[str, StoredWeight]
     trainable_only: bool
     model_config_json: str | None
@@ -101,6 +140,17 @@ class Manifest(BaseModel):
     extra: Any
     extra_state: dict[str, Any] = {}
     adapter: StoredAdapter | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, stored in self.stored_tensors(True):
+            if stored.tiling >= len(self.tilings) or self.tilings[stored.tiling].shape != stored.shape:
+                raise ValueError(f"no tiling has the shape of {name}")
+        return self
+
+    def file_of(self, rank: int) -> str:
+        """The name of the file that a rank wrote."""
+        return file_name(self.data, rank)
 
     def stored_tensors(self, with_optimizer: bool) -> Iterator[tuple[str, StoredTensor]]:
         """Every tensor, with a name for messages."""
@@ -136,13 +186,14 @@ def read_manifest(folder: Path) -> Manifest:
         raise CheckpointError(f"{file} is missing.\n  Pass a folder that engine.save has written.")
     try:
         document = json.loads(file.read_bytes())
-        if document["format"] != FORMAT:
-            raise CheckpointError(
-                f"{file} has format {document['format']}, and this Meshpass reads format {FORMAT}.\n  Upgrade Meshpass."
+        if document["format"] not in (1, FORMAT):
+            raise NewerFormatError(
+                f"{file} has format {document['format']}, and this Meshpass reads up to {FORMAT}.\n  Upgrade Meshpass."
             )
         if _checksum_of(document["contents"]) != document["sha256"]:
             raise ValueError("its checksum does not match")
-        return Manifest.model_validate(document["contents"])
+        contents = migrated(document["contents"]) if document["format"] == 1 else document["contents"]
+        return Manifest.model_validate(contents | {"format": document["format"]})
     except ValidationError as error:
         problem = error.errors()[0]
         cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
