@@ -452,6 +452,26 @@ def abort_process_groups() -> None:
     torch.distributed.distributed_c10d._abort_process_group()
 
 
+def store_in_memory() -> Any:
+    """A key-value store for the threads of one process."""
+    return torch._C._distributed_c10d.HashStore()
+
+
+def coalesced_all_gather(group: Any, outputs: list[torch.Tensor], pieces: list[torch.Tensor]) -> Any:
+    """Start several all-gathers as one, which NCCL runs in one kernel. The method was renamed in torch 2.13."""
+    return (getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced)(
+        outputs, pieces
+    )
+
+
+def coalesced_reduce_scatter(group: Any, pieces: list[torch.Tensor], terms: list[torch.Tensor], op: Any) -> Any:
+    """The same for reduce-scatters."""
+    options = torch._C._distributed_c10d.ReduceScatterOptions()
+    options.reduceOp = op
+    start = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
+    return start(pieces, terms, options)
+
+
 def prefixed_store(prefix: str, store: Any = None) -> Any:
     """A corner of a key-value store, by default of the one under the default process group."""
     base = torch.distributed.distributed_c10d._get_default_store() if store is None else store

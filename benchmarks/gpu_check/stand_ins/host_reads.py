@@ -48,9 +48,9 @@ class _Conversions(TorchFunctionMode):
 
 
 def _between_hosts() -> bool:
-    """Ranks compare numbers on the host, and glance at a batch there: one on a GPU is copied without waiting."""
+    """Ranks compare numbers on the host. A vote, and a glance at a batch, reach it without waiting for the step."""
     callers = {frame.frame.f_code.co_qualname.rpartition(".")[::2] for frame in inspect.stack(0)[:5]}
-    return ("Glance", "of") in callers or any(name == "gather_numbers" for _, name in callers)
+    return ("Glance", "of") in callers or any(name in ("gather_numbers", "read_sums") for _, name in callers)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from meshpass._torch import real_tensors
+from meshpass._torch import coalesced_all_gather, coalesced_reduce_scatter, real_tensors
 from meshpass.distributed import Communicator, process_groups
 from meshpass.distributed.buffers import as_bytes
 from meshpass.distributed.process_groups import GlooCommunicator, NcclCommunicator
@@ -93,6 +93,18 @@ class StrictDistributed:
         _require_own_row(terms, piece, group)
         return self._start(group, [terms], [piece], lambda src, out: self._reduce_scatter(out[0], src[0], op, group))
 
+    def coalesced_all_gather(self, group: Any, outputs: Tensors, pieces: Tensors) -> _Work:
+        for output, piece in zip(outputs, pieces, strict=True):
+            _require_own_row(output, piece, group)
+        return self._start(group, pieces, outputs, lambda src, out: coalesced_all_gather(group, [*out], [*src]).wait())
+
+    def coalesced_reduce_scatter(self, group: Any, pieces: Tensors, terms: Tensors, op: Any) -> _Work:
+        for term, piece in zip(terms, pieces, strict=True):
+            _require_own_row(term, piece, group)
+        return self._start(
+            group, terms, pieces, lambda src, out: coalesced_reduce_scatter(group, [*out], [*src], op).wait()
+        )
+
     def all_to_all_single(self, output: torch.Tensor, pieces: torch.Tensor, *rest: Any, async_op: bool) -> _Work:
         _require(not _overlap(output, pieces), "NCCL has no all-to-all in place.")
         return self._start(
@@ -143,6 +155,7 @@ def strict_nccl_on_cpu() -> Iterator[StrictDistributed]:
     """Inside, Engines on launched CPU ranks take NCCL's code path, and are held to its rules."""
     strict = StrictDistributed()
     replaced = {"dist": strict, "_all_gather": strict.all_gather, "_reduce_scatter": strict.reduce_scatter}
+    replaced |= {name: getattr(strict, name) for name in ("coalesced_all_gather", "coalesced_reduce_scatter")}
     with patch.multiple(process_groups, **replaced), _worlds_made_by(NcclCommunicator):  # type: ignore[call-overload]
         yield strict
     _require(not strict.unwaited, "An operation was never waited for, so NCCL would hold on to its tensors.")

@@ -108,9 +108,7 @@ class Runtime:
         return self.agreement is None or self.agreement()
 
     def update(self, names: Sequence[str], gradients: Sequence[torch.Tensor], *flags: Any) -> None:
-        """The optimizer's step, as far as the ranks and the checks allow."""
-        if not self.is_wanted():
-            return
+        """The optimizer's step, as far as the checks allow."""
         if self.checks is not None:
             if (wanted := self.checks.to_update(names, self.outputs)) is None:
                 return
@@ -385,7 +383,8 @@ class Executable:
                             pending.work = work
                     while runtime.unwaited:
                         runtime.unwaited.pop(0).wait()
-                    if runtime.checks and jobs[0].micro is None and runtime.checks.fail_early(runtime.outputs):
+                    has_failed = runtime.checks and jobs[0].micro is None and runtime.checks.fail_early(runtime.outputs)
+                    if has_failed and runtime.is_wanted():  # Ranks that disagree may not all find that.
                         goes_on = False
                         break
                 for left in shared.values():

@@ -56,7 +56,7 @@ class _Rows:
 
 
 class Coalesced:
-    """How the tensors of one collective travel, worked out once: large ones alone, the rest packed together."""
+    """How the tensors of one collective travel, worked out once: large ones where they lie, the rest packed."""
 
     def __init__(self, world: Communicator, group: tuple[int, ...], cuts: Sequence[Cut], dtype: torch.dtype) -> None:
         self._world, self._ranks, self._count = world, tuple(sorted(group)), len(group)
@@ -82,7 +82,7 @@ class Coalesced:
     def all_gather(self, pieces: Tensors, into: Sequence[torch.Tensor | None] | None = None) -> Pending:
         """The whole of each tensor. Where that saves a copy, it is written to its contiguous tensor in `into`."""
         like = pieces[0]
-        works, sent, arriving = [], [], []
+        sent, arriving = [], []
         places = into or [None] * len(pieces)
         rooms = self._rooms_in(places)
 
@@ -99,10 +99,10 @@ class Coalesced:
             else:
                 table = like.new_empty(self._count, sum(widths))
                 own = torch.cat(own_rows, out=table[self._own_row])
-            if own.numel():
-                works.append(self._world.all_gather(self._ranks, as_bytes(table), as_bytes(own)))
             sent.append(own)
             arriving.append(table)
+        tables, owns = ([as_bytes(one) for one in tensors if one.numel()] for tensors in (arriving, sent))
+        works = [self._world.all_gather_many(self._ranks, tables, owns)] if owns else []
 
         def unpack(table: torch.Tensor, members: list[int], widths: list[int]) -> Tensors:
             parts = [table]
@@ -115,17 +115,18 @@ class Coalesced:
 
     def reduce_scatter(self, terms: Tensors, reduction: str, wide: bool = False) -> Pending:
         """This rank's shard of the reduction of each tensor. With `wide`, they travel and are summed in float32."""
-        works, sent, arriving, dtype = [], [], [], terms[0].dtype
+        sent, arriving, dtype = [], [], terms[0].dtype
         for members, widths in self._coalesced:
             tables = [self._rows[i].of_whole(terms[i]) for i in members]
             table = tables[0].contiguous() if len(members) == 1 else torch.cat(tables, 1)
             table = table.float() if wide else table
-            own = table.new_empty(sum(widths))
-            if own.numel():
-                flat, how = reducible(table.view(-1), reduction)
-                works.append(self._world.reduce_scatter(self._ranks, reducible(own, reduction)[0], flat, how))
             sent.append(table)
-            arriving.append(own)
+            arriving.append(table.new_empty(sum(widths)))
+        owns, flats = (
+            [reducible(one.view(-1), reduction)[0] for one in both if one.numel()] for both in (arriving, sent)
+        )
+        how = reducible(arriving[0], reduction)[1]
+        works = [self._world.reduce_scatter_many(self._ranks, owns, flats, how)] if owns else []
 
         def unpack(own: torch.Tensor, members: list[int], widths: list[int]) -> Tensors:
             if reduction == "avg":

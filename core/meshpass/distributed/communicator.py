@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from meshpass._torch import store_in_memory
 from meshpass.distributed.errands import Errands
+from meshpass.distributed.streak import Streak
 
 T = TypeVar("T")
 Ranks = tuple[int, ...]
@@ -66,9 +68,14 @@ class Communicator(ABC):
         return Errands()
 
     @cached_property
+    def streak(self) -> Streak:
+        """The run of steps without a host exchange, which `gather_objects` and `gather_numbers` must leave first."""
+        return Streak(self.start_sum)
+
+    @cached_property
     def notes(self) -> Any:
         """A `torch.distributed.Store` that all ranks see, and that any thread may use."""
-        return torch.distributed.HashStore()
+        return store_in_memory()
 
     @abstractmethod
     def prepare(self, groups: Iterable[Ranks]) -> None:
@@ -85,6 +92,16 @@ class Communicator(ABC):
     @abstractmethod
     def reduce_scatter(self, ranks: Ranks, piece: torch.Tensor, terms: torch.Tensor, reduction: str) -> Work:
         """Fill `piece` with this member's part of the reduction of `terms`."""
+
+    def all_gather_many(self, ranks: Ranks, outputs: list[torch.Tensor], pieces: list[torch.Tensor]) -> Work:
+        """Several all-gathers as one operation, without packing them."""
+        return Works([self.all_gather(ranks, *pair) for pair in zip(outputs, pieces, strict=True)])
+
+    def reduce_scatter_many(
+        self, ranks: Ranks, pieces: list[torch.Tensor], terms: list[torch.Tensor], reduction: str
+    ) -> Work:
+        """Several reduce-scatters of one dtype as one operation."""
+        return Works([self.reduce_scatter(ranks, *pair, reduction) for pair in zip(pieces, terms, strict=True)])
 
     @abstractmethod
     def all_to_all(
@@ -105,8 +122,19 @@ class Communicator(ABC):
         """Every rank's item, on every rank."""
 
     def gather_numbers(self, numbers: list[int]) -> list[list[int]]:
-        """As `gather_objects` for a fixed count of 64-bit ints, and cheap enough for every step."""
+        """As `gather_objects` for a fixed count of 64-bit ints, in fewer messages."""
         return self.gather_objects(numbers)
+
+    def start_sum(self, numbers: list[int]) -> Callable[[], list[int]]:
+        """Start adding up 64-bit ints over all ranks, beside the step's collectives. Call the result for the sums."""
+        total = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        work = self.all_reduce(tuple(range(self.size)), total, "sum")
+
+        def read_sums() -> list[int]:
+            work.wait()
+            return total.tolist()
+
+        return read_sums
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`. Ranks that share a process share the result too."""

@@ -24,6 +24,14 @@ _SIGN_OF_LIFE_SECONDS = 0.25
 _PATIENCE_SECONDS = 20
 
 
+class Overruled(RankError):
+    """This rank has skipped a check in which another has something to report. `rows` are that check's result."""
+
+    def __init__(self, call: str, rows: list[list[int]]) -> None:
+        super().__init__(f"Another rank is still at {call!r}.")
+        self.call, self.rows = call, rows
+
+
 def digest(*items: Any) -> int:
     """A positive 62-bit number that is equal across processes for equal tensors and equal `repr`s."""
     hasher = hashlib.blake2b(digest_size=8)
@@ -96,16 +104,20 @@ def check_same_call(world: Communicator, call: str, numbers: Sequence[int] = ())
     If an errand has failed on any rank, that is raised instead.
     """
     world.errands.warn()
-    table = world.gather_numbers(
-        [_CALLS.index(call), bool(world.errands.failures), *numbers, *[0] * (6 - len(numbers))]
-    )
-    if any(row[1] for row in table):
-        name, error = next(
-            pair for failures in world.gather_objects(world.errands.failures) for pair in failures.items()
-        )
+    skipped, world.streak.skipped = world.streak.skipped, set()
+    flags = sum(2 << i for i, one in enumerate(_SKIPPABLE) if one in skipped) | bool(world.errands.failures)
+    table = world.gather_numbers([_CALLS.index(call), flags, *numbers, *[0] * (6 - len(numbers))])
+    if any(row[1] & 1 for row in table):
+        name, error = next(pair for found in world.gather_objects(world.errands.failures) for pair in found.items())
         world.errands.note_raised(name)
         raise error
     calls = [_CALLS[row[0]] for row in table]
+    for i, behind in enumerate(_SKIPPABLE):
+        if behind in calls and all(one == behind or row[1] & 2 << i for one, row in zip(calls, table, strict=True)):
+            rows = [row[2:] if one == behind else [0] * 6 for one, row in zip(calls, table, strict=True)]
+            if call != behind:
+                raise Overruled(behind, rows)
+            return rows
     if "the end of the data" in calls and len(set(calls)) > 1:
         early, late = (
             calls.index("the end of the data"),
@@ -144,6 +156,9 @@ def meet(world: Communicator, call: str, timeout: float, why: str, remedy: str) 
     except RankError as error:
         raise RankError(f"{why}, so every rank has to take part. {str(error).splitlines()[0]}\n  {remedy}") from None
 
+
+_SKIPPABLE = ("fit", "reading each rank's data")
+"""In the order in which they come between two steps. A rank that skips one answers it with zeros."""
 
 _CALLS = (
     *(f"{task}{local}" for task in ("train", "evaluate", "measure", "predict") for local in ("", " (local=True)")),

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from meshpass._torch import prefixed_store
+from meshpass.distributed.host_exchange import connecting_on_first_use
 from meshpass.errors import RankError
 
 
@@ -22,7 +23,10 @@ def start_process_group(backend: str, timeout: float) -> None:
     limit = timedelta(seconds=timeout)
     store, rank, size = next(rendezvous("env://", timeout=limit))
     attempt = _welcome_all(store, size, timeout) if rank == 0 else _ask_for_welcome(store, rank)
-    dist.init_process_group(backend, store=prefixed_store(attempt, store), rank=rank, world_size=size, timeout=limit)
+    with connecting_on_first_use():  # The Engine does not use this group, and the script may not either.
+        dist.init_process_group(
+            backend, store=prefixed_store(attempt, store), rank=rank, world_size=size, timeout=limit
+        )
 
 
 def _ask_for_welcome(store: Any, rank: int) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from meshpass._torch import keep_fake_device_guard
+from meshpass._torch import keep_fake_device_guard, store_in_memory
 from meshpass.compiler.matching import Matcher, Part, Started, deadlock
 from meshpass.distributed.communicator import Communicator, Ranks, Transfer, Work, simulated
 from meshpass.errors import RankError
@@ -33,7 +33,7 @@ class _Cluster:
         self.waiting: dict[int, Started] = {}
         self.failure: BaseException | None = None
         self.results: dict[Hashable, Any] = {}
-        self.notes = torch.distributed.HashStore()
+        self.notes = store_in_memory()
 
     @staticmethod
     def _move(parts: Sequence[Part]) -> None:
@@ -71,7 +71,7 @@ class _Work:
 
 
 class SimulatedCommunicator(Communicator):
-    """One simulated rank. `received` counts the bytes that a ring algorithm would bring it, by kind."""
+    """One simulated rank. By kind, `started` counts its calls and `received` the bytes that a ring would bring it."""
 
     # So low that tiny test models have tensors on both sides of it.
     packs_below = 256
@@ -79,6 +79,7 @@ class SimulatedCommunicator(Communicator):
     def __init__(self, cluster: _Cluster, rank: int) -> None:
         self._cluster, self.rank, self.size, self.device = cluster, rank, cluster.size, torch.device("cpu")
         self.received: Counter[str] = Counter()
+        self.started: Counter[str] = Counter()
         self._asked: Counter[Hashable] = Counter()
         self.notes = cluster.notes
 
@@ -91,6 +92,7 @@ class SimulatedCommunicator(Communicator):
     ) -> Work:
         _require_contiguous(buffer for buffer in buffers if isinstance(buffer, torch.Tensor))
         self.received[kind] += nbytes
+        self.started[kind] += 1
         return self._start(Started(ranks, [Part(self.rank, (kind, signature), kind, payload=(move, *buffers))]))
 
     def prepare(self, groups: Iterable[Ranks]) -> None:
@@ -106,21 +108,34 @@ class SimulatedCommunicator(Communicator):
         return self._collective("all_reduce", ranks, (_type(tensor), reduction), nbytes, move, tensor)
 
     def all_gather(self, ranks: Ranks, output: torch.Tensor, piece: torch.Tensor) -> Work:
-        def move(members: Any) -> None:
-            whole = torch.cat([given for _, given in members])
-            for out, _ in members:
-                out.copy_(whole)
+        return self.all_gather_many(ranks, [output], [piece])
 
-        return self._collective("all_gather", ranks, _type(piece), output.nbytes - piece.nbytes, move, output, piece)
+    def all_gather_many(self, ranks: Ranks, outputs: list[torch.Tensor], pieces: list[torch.Tensor]) -> Work:
+        def move(members: Any) -> None:
+            for i in range(len(outputs)):
+                whole = torch.cat([given[i] for _, given in members])
+                for out, _ in members:
+                    out[i].copy_(whole)
+
+        _require_contiguous([*outputs, *pieces])
+        nbytes = sum(output.nbytes - piece.nbytes for output, piece in zip(outputs, pieces, strict=True))
+        return self._collective("all_gather", ranks, tuple(map(_type, pieces)), nbytes, move, outputs, pieces)
 
     def reduce_scatter(self, ranks: Ranks, piece: torch.Tensor, terms: torch.Tensor, reduction: str) -> Work:
-        def move(members: Any) -> None:
-            total = reduce(_COMBINE[reduction], (given for _, given in members))
-            for (out, _), row in zip(members, total.view(len(members), -1), strict=True):
-                out.copy_(row)
+        return self.reduce_scatter_many(ranks, [piece], [terms], reduction)
 
-        signature, nbytes = (_type(terms), reduction), terms.nbytes - piece.nbytes
-        return self._collective("reduce_scatter", ranks, signature, nbytes, move, piece, terms)
+    def reduce_scatter_many(
+        self, ranks: Ranks, pieces: list[torch.Tensor], terms: list[torch.Tensor], reduction: str
+    ) -> Work:
+        def move(members: Any) -> None:
+            for i in range(len(pieces)):
+                total = reduce(_COMBINE[reduction], (given[i] for _, given in members))
+                for (out, _), row in zip(members, total.view(len(members), -1), strict=True):
+                    out[i].copy_(row)
+
+        _require_contiguous([*pieces, *terms])
+        nbytes = sum(term.nbytes - piece.nbytes for term, piece in zip(terms, pieces, strict=True))
+        return self._collective("reduce_scatter", ranks, (*map(_type, terms), reduction), nbytes, move, pieces, terms)
 
     def all_to_all(
         self, ranks: Ranks, output: torch.Tensor, pieces: torch.Tensor, receives: list[int], sends: list[int]
@@ -159,11 +174,25 @@ class SimulatedCommunicator(Communicator):
         ]
         return self._start(Started(None, parts))
 
+    def start_sum(self, numbers: list[int]) -> Callable[[], list[int]]:
+        def move(members: Any) -> None:
+            for out, _ in members:
+                out.extend(map(sum, zip(*(given for _, given in members), strict=True)))
+
+        def read_sums() -> list[int]:
+            work.wait()
+            return sums
+
+        sums: list[int] = []
+        work = self._collective("vote", tuple(range(self.size)), len(numbers), 0, move, sums, numbers)
+        return read_sums
+
     def gather_objects(self, item: T) -> list[T]:
         def move(members: Any) -> None:
             for out, _ in members:
                 out.extend(pickle.loads(given) for _, given in members)
 
+        self.streak.leave()
         items: list[T] = []
         self._collective("objects", tuple(range(self.size)), None, 0, move, items, pickle.dumps(item)).wait()
         return items

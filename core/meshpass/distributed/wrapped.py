@@ -27,7 +27,7 @@ class WrappedCommunicator(Communicator):
     def __init__(self, inner: Communicator) -> None:
         self.inner, self.rank, self.size, self.device = inner, inner.rank, inner.size, inner.device
         self.packs_below, self.alignment = inner.packs_below, inner.alignment
-        self.errands, self.notes = inner.errands, inner.notes
+        self.errands, self.notes, self.streak = inner.errands, inner.notes, inner.streak
 
     @abstractmethod
     def _start(self, start: Callable[..., Work], *buffers: Buffer) -> Work:
@@ -42,6 +42,22 @@ class WrappedCommunicator(Communicator):
     def reduce_scatter(self, ranks: Ranks, piece: torch.Tensor, terms: torch.Tensor, reduction: str) -> Work:
         return self._start(
             lambda out, given: self.inner.reduce_scatter(ranks, out, given, reduction), *_out_and_in(piece, terms)
+        )
+
+    def all_gather_many(self, ranks: Ranks, outputs: list[torch.Tensor], pieces: list[torch.Tensor]) -> Work:
+        count = len(outputs)
+        return self._start(
+            lambda *given: self.inner.all_gather_many(ranks, [*given[:count]], [*given[count:]]),
+            *_outs_and_ins(outputs, pieces),
+        )
+
+    def reduce_scatter_many(
+        self, ranks: Ranks, pieces: list[torch.Tensor], terms: list[torch.Tensor], reduction: str
+    ) -> Work:
+        count = len(pieces)
+        return self._start(
+            lambda *given: self.inner.reduce_scatter_many(ranks, [*given[:count]], [*given[count:]], reduction),
+            *_outs_and_ins(pieces, terms),
         )
 
     def all_to_all(
@@ -77,6 +93,10 @@ class WrappedCommunicator(Communicator):
 
 def _out_and_in(written: torch.Tensor, read: torch.Tensor) -> tuple[Buffer, Buffer]:
     return Buffer(written, False, True), Buffer(read, True, False)
+
+
+def _outs_and_ins(written: list[torch.Tensor], read: list[torch.Tensor]) -> list[Buffer]:
+    return [*(Buffer(one, False, True) for one in written), *(Buffer(one, True, False) for one in read)]
 
 
 class StagedCommunicator(WrappedCommunicator):

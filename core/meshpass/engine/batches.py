@@ -70,12 +70,17 @@ class Glance:
 
     def __init__(self) -> None:
         self._arriving: list[tuple[torch.Tensor, torch.cuda.Event]] = []
+        self._arrived = self._arriving
+
+    def undo(self) -> None:
+        """The last call was for a step that was not made, and that other ranks may not have begun."""
+        self._arriving = self._arrived
 
     def of(self, tensors: Iterable[torch.Tensor]) -> int:
         """Equal on ranks that were given equal tensors, now and at the last call."""
-        arrived, self._arriving, total = self._arriving, [], 0
+        self._arrived, self._arriving, total = self._arriving, [], 0
         samples = []
-        for sample, event in arrived:
+        for sample, event in self._arrived:
             event.synchronize()
             samples.append(sample)
         for tensor in tensors:

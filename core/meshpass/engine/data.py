@@ -171,9 +171,9 @@ class Batches:
             return None
         return state
 
-    def streams(self) -> list[Any]:
-        """What a checkpoint keeps for `resume_stream`."""
-        return [self.stream_state()]
+    def streams(self, own: Any) -> list[Any]:
+        """What a checkpoint keeps for `resume_stream`, given this rank's `stream_state`."""
+        return [own]
 
     def resume_stream(self, states: Sequence[Any]) -> None:
         """Have the next `read` go on from one of the ranks' `stream_state`, and not read what it skips."""

@@ -537,7 +537,7 @@ class Engine:
     def state_dict(self, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, torch.Tensor]:
         """Whole CPU copies of the model's tensors, under its own names. With `rank0_only`, others get `{}`."""
         if self._view.is_spread:
-            self._meet_outside_gathered("state_dict", trainable_only=trainable_only, rank0_only=rank0_only)
+            self._meet_outside_gathered("state_dict", trainable_only=trainable_only)
         return self._view.state_dict(not rank0_only or self._world.rank == 0, trainable_only)
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import signal
 import threading
@@ -17,9 +18,10 @@ import torch
 from torch.distributed import is_torchelastic_launched
 
 from meshpass.distributed import Communicator
-from meshpass.distributed.consistency import check_same_call
+from meshpass.distributed.consistency import Overruled, check_same_call
 from meshpass.engine.callbacks import Callback, FitState
 from meshpass.engine.data import Batches, Delivery
+from meshpass.engine.own_data import warn_of_uneven_data
 from meshpass.engine.pace import Pace
 from meshpass.engine.plan import Plan
 from meshpass.engine.progress import ProgressDisplay
@@ -96,6 +98,7 @@ class Fit:
         listens = any(type(callback).on_log is not Callback.on_log for callback in callbacks)
         self._pace = Pace(world, replicas, any(world.gather_objects(listens)))
         self._terminated = False
+        self._stream_states: list[Any] | None = None
         self._saved: dict[str, Any] | None = None
         self._trained_up_to = _Cursor()
         self.is_finished = False
@@ -168,18 +171,33 @@ class Fit:
             stack.callback(stream.close)
             first = state.step
             while not schedule.is_over(state) and not state.stop:
-                loaded = None if self._position.in_epoch == schedule.steps_per_epoch else next(stream)
-                if loaded is not None:
-                    self._train_on(loaded)
-                else:
-                    self._end_epoch()
-                self._agree(loaded is None)
+                self._advance(stream)
             self._log()
             if first < state.step == schedule.max_steps and self._position.in_epoch:
                 self._validate(True)
             self._checkpoint("blocking")
         self.is_finished = True
         return state.history
+
+    def _advance(self, stream: Generator[Delivery | None]) -> None:
+        """Make a step, or end an epoch."""
+        try:
+            loaded = None if self._position.in_epoch == self._schedule.steps_per_epoch else next(stream)
+            while loaded is not None:
+                try:
+                    self._pace.add(loaded, *self._step(loaded))
+                    break
+                except Overruled as overruled:
+                    if overruled.call == "fit":
+                        raise
+                    loaded = stream.throw(overruled)
+        except Overruled as overruled:  # Another rank was told to stop after the last step.
+            vars(self._position).update(vars(self._trained_up_to))
+            self._act_on(overruled.rows, is_due=False)
+            return
+        self._stream_states = None
+        self._end_epoch() if loaded is None else self._after_step()
+        self._agree(loaded is None)
 
     def _total_steps(self) -> int | None:
         schedule, limits = self._schedule, [self._schedule.max_steps]
@@ -193,7 +211,12 @@ class Fit:
         while True:
             for loaded in self._batches.read(position.passes, position.in_pass):
                 position.in_pass += 1
-                yield loaded
+                try:
+                    yield loaded
+                except Overruled as overruled:  # Another rank's data has ended.
+                    position.in_pass -= 1
+                    warn_of_uneven_data(overruled.rows)
+                    break
             check_same_call(self._world, "the end of the data")
             if position.in_pass == 0:
                 raise BatchError(
@@ -207,8 +230,7 @@ class Fit:
     def _is_due(self, every: int | None, ends_epoch: bool) -> bool:
         return ends_epoch if every is None else not ends_epoch and self._state.step % every == 0
 
-    def _train_on(self, loaded: Delivery) -> None:
-        self._pace.add(loaded, *self._step(loaded))
+    def _after_step(self) -> None:
         self._unlogged.append(self._state.engine.logs["loss"])
         self._state.step += 1
         self._position.in_epoch += 1
@@ -252,9 +274,19 @@ class Fit:
 
     def _agree(self, ends_epoch: bool) -> None:
         """At a step boundary: has any rank been asked to stop?"""
-        rows = check_same_call(self._world, "fit", [self._state.stop, self._terminated, is_torchelastic_launched()])
+        state, schedule = self._state, self._schedule
+        is_due = self._save is not None and self._is_due(schedule.save_freq, ends_epoch)
+        goes_on = not schedule.is_over(state) and self._position.in_epoch != schedule.steps_per_epoch
+        if goes_on and not (state.stop or self._terminated or is_due) and self._world.streak.skips("fit"):
+            # If another rank does stop, this one will have read a batch too many.
+            self._stream_states = None if self._save is None else [copy.deepcopy(self._batches.stream_state())]
+            return
+        rows = check_same_call(self._world, "fit", [state.stop, self._terminated, is_torchelastic_launched()])
+        self._act_on(rows, is_due)
+
+    def _act_on(self, rows: list[list[int]], is_due: bool) -> None:
         self._state.stop, terminated = any(row[0] for row in rows), any(row[1] for row in rows)
-        if not terminated and self._is_due(self._schedule.save_freq, ends_epoch):
+        if is_due and not terminated:
             self._checkpoint("background")
         if terminated:
             # torchrun kills its ranks soon after it has passed the signal on.
@@ -264,7 +296,8 @@ class Fit:
     def _checkpoint(self, manner: Manner) -> None:
         if self._save is not None and (self._saved is None or _progress(self._saved) != _progress(self.state_dict())):
             self._saved = self.state_dict()
-            self._save(self._saved | {"streams": self._batches.streams()}, manner)
+            (own,) = self._stream_states or [self._batches.stream_state()]
+            self._save(self._saved | {"streams": self._batches.streams(own)}, manner)
         elif manner != "background":
             self._world.errands.finish()
             check_same_call(self._world, "save")

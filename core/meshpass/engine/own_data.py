@@ -18,6 +18,8 @@ from meshpass.errors import BatchError, CheckpointError, MeshpassWarning
 from meshpass.hooks import BATCH_AXIS
 from meshpass.layout import ProcessMesh
 
+_READING = "reading each rank's data"
+
 
 class OwnBatches(Batches):
     """Training ends a pass when the first rank runs out. Evaluation counts every sample, and each once.
@@ -82,26 +84,33 @@ class OwnBatches(Batches):
             raise CheckpointError(f"The checkpoint has the streams of {len(states)} data ranks, not {self._count}.")
         super().resume_stream([states[self._index]])
 
-    def streams(self) -> list[Any]:
+    def streams(self, own: Any) -> list[Any]:
         """The state of each data rank's. Collective."""
-        states = self._world.gather_objects(self.stream_state())
+        states = self._world.gather_objects(own)
         return [states[rank] for rank in self._leaders]
 
     def read(self, number: int, skip: int = 0) -> Iterator[Delivery]:
         """Collective."""
         for loaded in itertools.chain(super().read(number, skip), itertools.repeat(None)):
-            has = [row[0] for row in check_same_call(self._world, "reading each rank's data", [loaded is not None])]
-            if loaded is not None and all(has) and not self._in_turn:
+            if loaded is not None and self._trains and self._world.streak.skips(_READING):
                 yield Delivery(loaded.batch, True)
-            elif not any(has):
+                continue
+            rows = check_same_call(self._world, _READING, [loaded is None])
+            ended = [row[0] for row in rows]
+            if loaded is not None and not any(ended) and not self._in_turn:
+                yield Delivery(loaded.batch, True)
+            elif all(ended):
                 return
             elif self._trains:
-                warnings.warn(
-                    f"Rank {has.index(0)} has run out of data, so the pass ends and the others leave batches unread.",
-                    MeshpassWarning,
-                    stacklevel=2,
-                )
+                warn_of_uneven_data(rows)
                 return
             else:
                 batches = self._world.gather_objects(loaded if self._world.rank in self._leaders else None)
                 yield from (one for rank in self._leaders if (one := batches[rank]) is not None)
+
+
+def warn_of_uneven_data(rows: list[list[int]]) -> None:
+    """`rows` say of each rank whether its data has ended."""
+    early = [row[0] for row in rows].index(1)
+    text = f"Rank {early} has run out of data, so the pass ends and the others leave batches unread."
+    warnings.warn(text, MeshpassWarning, stacklevel=3)

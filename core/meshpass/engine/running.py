@@ -39,18 +39,23 @@ class RunningPlan:
         self.digest, self.checks = plan._digest, Checks(plan.compiled, runtime.world.rank)
         rank = runtime.world.rank
         self._feed_for = lru_cache(_REMEMBERED_SHAPES)(partial(_feed_for, plan.compiled, rank, runtime.device))
-        self._programs = [segment.rank_program(rank) for segment in plan._segments]
-        self._code = [plan._code_of(program) for program in self._programs]
-        for program, code in zip(self._programs, self._code, strict=True):
+        self.programs = [segment.rank_program(rank) for segment in plan._segments]
+        self._code = [plan._code_of(program) for program in self.programs]
+        for program, code in zip(self.programs, self._code, strict=True):
             runtime.admit(program, code)
         self._executables: list[Executable] = []
         self._runner: Runner = run_directly
         self._is_rewritten = False
         self._generation = -1
-        states = [state for program in self._programs for state in program.states.values() if state.kind == "constant"]
+        states = [state for program in self.programs for state in program.states.values() if state.kind == "constant"]
         self._constants = [s.initial for s in states if s.initial is not None and not s.initial.is_inference()]
         self._stamps: list[tuple[int, int]] = []
         self._copied: list[bool] = []
+
+    @property
+    def crossing(self) -> int:
+        """A digest of what passes between ranks that compute their shares apart."""
+        return self.plan._crossing_digest
 
     def take(self, shapes: tuple[Shape, ...], fewest: int | None = None) -> bool:
         """Get ready for a batch of these shapes, if the plan holds for it. `fewest` is as in `BatchForm`."""
@@ -125,7 +130,7 @@ class RunningPlan:
         runtime = self.runtime
         self._executables = []
         self._runner = run_directly if self._is_rewritten else runtime.runner()
-        for program, code in zip(self._programs, self._code, strict=True):
+        for program, code in zip(self.programs, self._code, strict=True):
             constants = {
                 name: state.initial.detach().to(runtime.device).contiguous()
                 for name, state in program.states.items()

@@ -6,7 +6,7 @@ import gc
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -37,6 +37,7 @@ from meshpass.engine.plan_maker import PlanMaker
 from meshpass.engine.planning import Workbench
 from meshpass.engine.resolution import InForce, resolve_together
 from meshpass.engine.running import RunningPlan
+from meshpass.engine.steady import Steady
 from meshpass.engine.timing import median_seconds, scratch_store
 from meshpass.errors import BatchError, MeshpassError, MeshpassWarning, RankError, StrategyError
 from meshpass.hooks import BATCH_AXIS, Strategy, chosen_backend
@@ -49,7 +50,7 @@ from meshpass.state.step_hooks import Gradients, HookedStep, require_same_replic
 from meshpass.state.store import Store
 
 CACHED_PLANS = 32
-_EDITED, _HOOKED = 1, 2
+_EDITED, _HOOKED, _UNSTEADY = 1, 2, 4
 _RECENT_STEPS, _TOO_MANY_COMPILATIONS = 32, 16
 
 
@@ -68,7 +69,7 @@ class _Summary(NamedTuple):
 
 
 class Stepper:
-    """Keeps the most recently used plans. A step that can reuse one costs one tiny exchange between the hosts."""
+    """Keeps the most recently used plans. A step that reuses one costs a tiny exchange, or in a streak a vote."""
 
     def __init__(
         self, store: Store, view: ModelView, in_force: InForce, capturer: Capturer, seed: int, is_trial: bool = False
@@ -79,6 +80,7 @@ class Stepper:
         self.followers = Followers(store, view, in_force.strategy)
         self.runtime = runtime_for(in_force.strategy, self._world, seed, self._updater())
         self.claim: Callable[[], None] = lambda: None
+        self._steady, self._has_voted, self._may_vote = Steady(store, view, self.runtime), False, not is_trial
         self._is_trial, self._revision = is_trial, view.revision
         self._glance, self._left_out = Glance(), LeftOut()
         self._generation, self._is_hooked, self._needs_totals = store.generation, False, False
@@ -103,12 +105,13 @@ class Stepper:
     def _updater(self) -> Update:
         optimizer, followers = self._optimizer, self.followers
 
-        def followed(names: Sequence[str], gradients: Sequence[torch.Tensor], scale: Any, skip: Any) -> None:
-            assert optimizer is not None
-            optimizer.update(names, gradients, scale, skip)
-            followers.follow(skip)
+        def update(names: Sequence[str], gradients: Sequence[torch.Tensor], scale: Any, skip: Any) -> None:
+            if optimizer is not None and self.runtime.is_wanted():
+                optimizer.update(names, gradients, scale, skip)
+                if followers:
+                    followers.follow(skip)
 
-        return (followed if followers else optimizer.update) if optimizer else lambda *_: None
+        return update
 
     def plan(self, batch: Any, cluster: Cluster | None, record_passes: bool) -> Plan:
         """The training plan for a global batch, compiled without the other ranks if need be."""
@@ -154,25 +157,34 @@ class Stepper:
         trial = Stepper(store, ModelView(store), in_force, self.capturer, self.runtime.seed, is_trial=True)
         return median_seconds(self._world, lambda: trial.run(batch, task, False), steps)
 
-    def ready(self, batch: Any, task: Task, local: bool) -> tuple[Batch, bool, RunningPlan]:
-        """The batch, whether it is still a share, and its plan, with the store arranged for that. Collective."""
+    def ready(self, batch: Any, task: Task, local: bool, may_vote: bool = False) -> tuple[Batch, bool, RunningPlan]:
+        """The batch, whether it is still a share, and its plan, with the store arranged for that. Collective.
+
+        With `may_vote`, the ranks may not have agreed on it yet.
+        """
         self.claim()
-        parsed = running = None
-        world, own, shares = self._world, _Summary(), self.in_force.shares
-        fewest = self._fewest.get(task) if local else None
-        with suppress(Exception):  # It is raised again below, where every rank hears of it.
-            parsed = self._checked(batch, task, local)
-            is_hooked = self._optimizer is not None and not all(map(steps_unobserved, self._optimizer.members))
-            flags = _HOOKED * is_hooked | _EDITED * bool(self._view.edited())
-            own = _Summary(0, 0, flags, 0, self._glance.of(parsed.tensors) if world.size > 1 else 0, parsed.size)
-            joins = local and fewest is None and shares.size(BATCH_AXIS) > 1
-            whole = parsed.resized(parsed.size * shares.size(BATCH_AXIS)) if joins else parsed
-            if (parsed.has_only_samples or not joins) and (running := self._cached(whole, task, fewest)):
-                common = running.digest if fewest is None else running.plan._crossing_digest
-                settings = self._settings(parsed, local, fewest is not None, running)
-                own = _Summary(running.digest, common, flags, settings, *own[4:])
-        table = list(map(_Summary._make, check_same_call(world, f"{task}{' (local=True)' * local}", own)))
+        world, shares, fewest = self._world, self.in_force.shares, self._fewest.get(task) if local else None
+        parsed, running, own = self._look(batch, task, local, may_vote)
         leaders = share_leaders(shares) if local and parsed is not None else [0] * world.size
+        may_switch = fewest is not None and world.size == shares.size(BATCH_AXIS) and not self._store.has_sources
+        self._has_voted = False
+        if (
+            parsed is not None
+            and running
+            and not own.flags
+            and self._steady.can_go_along(running, parsed, local, may_switch)
+        ):
+            self._steady.go_along(
+                (running, parsed, local), (own.common, own.settings), (own.program, own.glance), leaders
+            )
+            self._has_voted = True
+            return parsed, local, self._arranged_for(running, task, is_hooked=False)
+        try:
+            table = list(map(_Summary._make, check_same_call(world, f"{task}{' (local=True)' * local}", own)))
+        except MeshpassError:
+            if own.samples:
+                self._glance.undo()
+            raise
         is_settled = all(
             (row.common, row.settings) == (own.common, own.settings)
             and row.program == table[leader].program != 0
@@ -186,9 +198,45 @@ class Stepper:
         if parsed is None or running is None or not is_settled:
             parsed, local, running = self._prepare(batch, task, local)
             refuse_other_glances([row.glance for row in table], leaders)
-        is_apart = running.plan.compiled.form.fewest is not None
-        if local and not is_apart and not (running.feed.takes_shares and self.in_force.takes_shares):
+        elif not any(row.flags for row in table):
+            self._steady.note_calm(running, parsed, local)
+        if local and not self._takes_shares(running):
             parsed, local = gather_shares(world, self.in_force.shares, parsed), False
+        return parsed, local, self._arranged_for(running, task, any(row.flags & _HOOKED for row in table))
+
+    def _look(
+        self, batch: Any, task: Task, local: bool, may_vote: bool
+    ) -> tuple[Batch | None, RunningPlan | None, _Summary]:
+        """What this rank can tell by itself. An error is raised again on the slow way, where every rank hears of it."""
+        parsed = running = None
+        own, data_size = _Summary(flags=_UNSTEADY), self.in_force.shares.size(BATCH_AXIS)
+        fewest = self._fewest.get(task) if local else None
+        with suppress(Exception):
+            parsed = self._checked(batch, task, local)
+            is_hooked = self._optimizer is not None and not all(map(steps_unobserved, self._optimizer.members))
+            flags = _HOOKED * is_hooked | _EDITED * bool(self._view.edited())
+            glance = self._glance.of(parsed.tensors) if self._world.size > 1 else 0
+            own = _Summary(0, 0, flags | _UNSTEADY, 0, glance, parsed.size)
+            joins = local and fewest is None and data_size > 1
+            whole = parsed.resized(parsed.size * data_size) if joins else parsed
+            if (parsed.has_only_samples or not joins) and (running := self._cached(whole, task, fewest)):
+                is_steady = (
+                    may_vote
+                    and self._steady.can_repeat(running)
+                    and (not local or self._takes_shares(running))
+                    and (fewest is None or self.in_force.strategy.accumulate_steps == fewest <= parsed.size)
+                    and not self._world.errands.failures
+                )
+                common = running.digest if fewest is None else running.crossing
+                settings = self._settings(parsed, local, fewest is not None, running)
+                own = _Summary(running.digest, common, flags | _UNSTEADY * (not is_steady), settings, *own[4:])
+        return parsed, running, own
+
+    def _takes_shares(self, running: RunningPlan) -> bool:
+        is_apart = running.plan.compiled.form.fewest is not None
+        return is_apart or (running.feed.takes_shares and self.in_force.takes_shares)
+
+    def _arranged_for(self, running: RunningPlan, task: Task, is_hooked: bool) -> RunningPlan:
         if running is not self._adopted:
             self._adopt(running)
         if self._generation != self._store.generation:
@@ -201,8 +249,8 @@ class Stepper:
             self._store.optimizer.take_edits()
             if self.followers:
                 self.followers.prepare()
-            self._is_hooked = any(row.flags & _HOOKED for row in table)
-        return parsed, local, running
+            self._is_hooked = is_hooked
+        return running
 
     def _settings(self, batch: Batch, local: bool, is_apart: bool, running: RunningPlan) -> int:
         """A digest of what the ranks must agree on, beside the program and the samples."""
@@ -259,16 +307,23 @@ class Stepper:
 
     def _run_checked(self, batch: Any, task: Task, local: bool) -> tuple[dict[str, torch.Tensor], RunningPlan]:
         """Run programs until one turns out to be the right one for the batch."""
-        turned: set[object] = set()
+        turned, streak = set[object](), self._world.streak
         while True:
-            parsed, is_share, running = self.ready(batch, task, local)
+            parsed, is_share, running = self.ready(batch, task, local, task == "train" and self._may_vote)
             self._store.changed |= self._written
-            if not running.checks.names:
-                return self._run_once(running, parsed, task, is_share), running
             outputs: dict[str, torch.Tensor] = {}
-            with running.checks.attempt(self._world, self._store.tensors, outputs):
+            with ExitStack() as stack:
+                if self._has_voted:
+                    stack.enter_context(self._steady.undone_unless(running, streak.holds))
+                if running.checks.names:
+                    stack.enter_context(running.checks.attempt(self._world, self._store.tensors, outputs))
                 outputs |= self._run_once(running, parsed, task, is_share)
-            self._view.note_unedited()
+            if running.checks.names or (self._has_voted and not streak.holds()):
+                self._view.note_unedited()
+            if self._has_voted and not streak.holds():
+                self._glance.undo()
+                continue
+            self._samples = streak.total if self._has_voted else self._samples
             if not running.checks.learn(self._world, outputs, self.capturer.paths, turned):
                 return {name: tensor for name, tensor in outputs.items() if not name.startswith(CHECK)}, running
 
@@ -373,7 +428,7 @@ class Stepper:
             lambda: self._request(whole, task, self.in_force.strategy, self.in_force.mesh, self._decisions),
             chosen_backend(self.in_force.strategy) is not None,
         )
-        digests = world.gather_objects(running.digest if fewest is None else running.plan._crossing_digest)
+        digests = world.gather_objects(running.digest if fewest is None else running.crossing)
         if len(set(digests)) > 1 and fewest is not None and task not in self._averaged:
             self._averaged.add(task)  # Their totals do not pair up, as when there is one for each time step.
             return self._prepare(batch, task, local)

@@ -22,6 +22,8 @@ class Initialised(Source):
     So only that tensor takes memory, and its values depend on the seed and its name alone.
     """
 
+    is_made_whole = True
+
     def __init__(self, subject: CapturedModule, name: str, seed: int, hollow: dict[str, torch.Tensor]) -> None:
         self._subject, self._name, self._seed, self._hollow = subject, name, seed, hollow
         self.shape, self.dtype = tuple(hollow[name].shape), hollow[name].dtype

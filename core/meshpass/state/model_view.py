@@ -142,13 +142,15 @@ class ModelView:
         subject, copies = self._store.subject, dict[str, torch.Tensor]()
         names = subject.state_dict_names()
         others = subject.state_as_held(keep_vars=True) if None in names.values() and not trainable_only else {}
-        state = {}
+        state, world = {}, self._shards.world
+        keepers = [row[0] for row in world.gather_numbers([keeps])] if self.is_spread else []
+        root = keepers.index(1) if sum(keepers) == 1 else None
         for key, name in names.items():
             if trainable_only and (name is None or not self._entries[name].tensor.requires_grad):
                 continue
             if name is not None and name not in copies:
                 is_spread = self._store.is_spread(name) and not self.is_gathered
-                whole = self._store.whole(name) if is_spread else self._entries[name].tensor
+                whole = self._store.whole(name, root) if is_spread else self._entries[name].tensor
                 copies[name] = whole.detach().to("cpu", copy=True) if keeps else whole.new_empty(0)
             state[key] = others[key] if name is None else copies[name]
         return state if keeps else {}

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from functools import lru_cache
+
 import torch
 
 from meshpass.distributed import Communicator
 from meshpass.distributed.collectives import as_bytes
-from meshpass.layout import Box, DistAttr, Partial, ProcessMesh, Replicate, Shape, box_index, held_box, local_shape
+from meshpass.distributed.communicator import Transfer
+from meshpass.layout import Box, DistAttr, Partial, ProcessMesh, Replicate, Shape, box_index, box_shape, held_box
 from meshpass.state.sources import Source
 
 
@@ -31,6 +35,7 @@ class Shards:
         return torch.zeros_like(shard) if is_rest else shard
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def holders(shape: Shape, dist: DistAttr) -> dict[Box, list[int]]:
         """Each distinct shard that is not empty, with the ranks that hold it."""
         found: dict[Box, list[int]] = {}
@@ -45,16 +50,45 @@ class Shards:
             self.world.broadcast(tuple(range(self.world.size)), as_bytes(tensor), root).wait()
         return tensor
 
-    def gather(self, piece: torch.Tensor, shape: Shape, dist: DistAttr) -> torch.Tensor:
-        """The full tensor, on every rank. Collective, unless it is already everywhere."""
+    def gather(self, piece: torch.Tensor, shape: Shape, dist: DistAttr, root: int | None = None) -> torch.Tensor:
+        """The full tensor, on every rank or just on `root`. Collective, unless it is already everywhere."""
         if dist == self.everywhere:
             return piece
         if dist.partial_axes:
             return self._gather_terms(piece, shape, dist)
+        if root is not None:
+            return self._gather_to(root, piece, shape, dist)
+        if len(self.holders(shape, dist)) == self.world.size > 1:
+            return self._gather_at_once(piece, shape, dist)
         whole = piece.new_empty(shape)
-        for box, (root, *_) in self.holders(shape, dist).items():
-            given = piece if root == self.rank else piece.new_empty(local_shape(shape, dist, root))
-            whole[box_index(box)] = self.broadcast(given, root)
+        for box, (holder, *_) in self.holders(shape, dist).items():
+            given = piece if holder == self.rank else piece.new_empty(box_shape(box))
+            whole[box_index(box)] = self.broadcast(given, holder)
+        return whole
+
+    def _gather_at_once(self, piece: torch.Tensor, shape: Shape, dist: DistAttr) -> torch.Tensor:
+        """Every rank has a shard of its own."""
+        boxes = {holders[0]: box for box, holders in self.holders(shape, dist).items()}
+        rows = piece.new_empty(self.world.size, max(math.prod(box_shape(box)) for box in boxes.values()))
+        rows[self.rank, : piece.numel()] = piece.reshape(-1)
+        self.world.all_gather(tuple(range(self.world.size)), as_bytes(rows), as_bytes(rows[self.rank])).wait()
+        whole = piece.new_empty(shape)
+        for rank, box in boxes.items():
+            whole[box_index(box)] = rows[rank, : math.prod(box_shape(box))].view(box_shape(box))
+        return whole
+
+    def _gather_to(self, root: int, piece: torch.Tensor, shape: Shape, dist: DistAttr) -> torch.Tensor:
+        senders = {root if root in holders else holders[0]: box for box, holders in self.holders(shape, dist).items()}
+        if self.rank != root:
+            if self.rank in senders:
+                self.world.transfer([Transfer(as_bytes(piece.contiguous()), root, True)]).wait()
+            return piece.new_empty(0)
+        arriving = {rank: piece.new_empty(box_shape(box)) for rank, box in senders.items() if rank != root}
+        if arriving:
+            self.world.transfer([Transfer(as_bytes(one), rank, False) for rank, one in arriving.items()]).wait()
+        whole = piece.new_empty(shape)
+        for rank, box in senders.items():
+            whole[box_index(box)] = arriving.get(rank, piece)
         return whole
 
     def _gather_terms(self, piece: torch.Tensor, shape: Shape, dist: DistAttr) -> torch.Tensor:

@@ -22,10 +22,11 @@ def whole_box(shape: Shape) -> Box:
 
 
 class Source(ABC):
-    """A full tensor that need not be in memory."""
+    """A full tensor that need not be in memory. If it `is_made_whole`, reading any of it costs as much as all."""
 
     shape: Shape
     dtype: torch.dtype
+    is_made_whole = False
 
     @abstractmethod
     def read(self, box: Box) -> torch.Tensor:

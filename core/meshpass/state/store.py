@@ -13,7 +13,8 @@ from meshpass.capture.placeholders import free, restore, track
 from meshpass.distributed.consistency import all_or_none
 from meshpass.ir import Program, State
 from meshpass.ir.signature import mutated_by
-from meshpass.layout import DistAttr, Shape
+from meshpass.layout import Box, DistAttr, Shape, held_box
+from meshpass.state.in_turn import InTurn
 from meshpass.state.nesting import nested_views
 from meshpass.state.optimizer_state import OptimizerStates
 from meshpass.state.shards import Shards
@@ -142,6 +143,8 @@ class Store:
         for name, state in sorted(program.states.items(), key=lambda item: item[0] not in updated):
             if state.kind != "constant":
                 states[state.source or name].append(state)
+        made_whole = [name for name in states if name in self.pending and self.pending[name].is_made_whole]
+        in_turn = InTurn(self.shards, {name: self.pending[name] for name in made_whole if self.shards.world.size > 1})
         for name, group in states.items():
             first = group[0]
             if name not in self.arrangements and first.initial is not None:
@@ -150,7 +153,7 @@ class Store:
                     self.pending[name] = InMemory(first.initial)
             wanted = tuple(Copy(s.name, s.value.tensor_dtype, self.shards.plain(s.value.layout)) for s in group)
             writes = any(state.name in changed for state in group)
-            self._arrange(name, wanted if writes else self._for_reading(name, wanted), trains=first.name in updated)
+            self._arrange(name, wanted if writes else self._for_reading(name, wanted), first.name in updated, in_turn)
             if writes:
                 self.written.add(name)
                 self.pending.pop(name, None)
@@ -169,10 +172,13 @@ class Store:
             return wanted
         return (Copy(f"kept:{name}", precise, wanted[0].dist), *wanted)
 
-    def _arrange(self, name: str, copies: tuple[Copy, ...], trains: bool) -> None:
+    def _arrange(self, name: str, copies: tuple[Copy, ...], trains: bool, in_turn: InTurn) -> None:
         old = self.arrangements[name]
         if moves := old.copies != copies:
-            source = self.pending[name].opened() if name in self.pending else InMemory(self._true_values(name))
+            if name in in_turn:
+                source = in_turn.receive(name, self._boxes_read(old, copies))
+            else:
+                source = self.pending[name].opened() if name in self.pending else InMemory(self._true_values(name))
             if old.copies:
                 self.optimizer.take_out(name)
             for copy in old.copies:
@@ -182,6 +188,10 @@ class Store:
         if moves or trains:
             self.pending.pop(name, None)
             self._point_optimizer_at(name, trains)
+
+    def _boxes_read(self, kept: Arrangement, copies: tuple[Copy, ...]) -> set[Box]:
+        rank = self.shards.rank
+        return {held_box(kept.shape, copy.dist, rank) for copy in copies if rank in copy.dist.mesh}
 
     def _point_optimizer_at(self, name: str, trains: bool) -> None:
         kept = self.arrangements[name]
@@ -207,19 +217,21 @@ class Store:
         self.tensors |= nested_views(self.tensors, layouts, kept.shape, self.shards.rank)
         self.generation += 1
 
-    def _true_values(self, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def _true_values(self, name: str, dtype: torch.dtype | None = None, root: int | None = None) -> torch.Tensor:
         """The full tensor, from the handiest copy that has `dtype`, or else the true one's precision."""
         kept = self.arrangements[name]
+        if not kept.copies and root not in (None, self.shards.rank):
+            return torch.empty(0, device=self.shards.device)
         if not kept.copies:
             return self.pending[name].read(whole_box(kept.shape)).to(self.shards.device)
         exact = [copy for copy in kept.copies if copy.dtype in (dtype, kept.copies[0].dtype)]
         best = max(exact, key=lambda copy: copy.dist == self.shards.everywhere)
-        return self.shards.gather(self.tensors[best.name], kept.shape, best.dist)
+        return self.shards.gather(self.tensors[best.name], kept.shape, best.dist, root)
 
-    def whole(self, name: str) -> torch.Tensor:
-        """The full tensor in the model's dtype. Collective if it is spread."""
+    def whole(self, name: str, root: int | None = None) -> torch.Tensor:
+        """The full tensor in the model's dtype, on every rank or just on `root`. Collective if it is spread."""
         dtype = self.arrangements[name].dtype
-        return self._true_values(name, dtype).to(dtype)
+        return self._true_values(name, dtype, root).to(dtype)
 
     def assign(self, name: str, source: Source) -> None:
         """Give a tensor new values, reading only this rank's shards; none, if no program has placed it yet."""

@@ -30,7 +30,7 @@ def stream_weights(program: RankProgram, gathers: list[Op], sizes: Sizes) -> set
     # Within a limit there should be room for one bucket on its way and another behind it.
     widest = sizes.prefetch / 2 if sizes.prefetch else math.inf
     streams: dict[str, list[Stream]] = defaultdict(list)
-    for stream in streams_of(gathers, lambda total: min(sizes.of_stream(total, True), widest)):
+    for stream in streams_of(gathers, lambda total, block: min(sizes.of_stream(total, block, True), widest)):
         streams[stream[0][0].job].append(stream)
     users_of_kept = {
         user

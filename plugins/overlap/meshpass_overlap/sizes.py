@@ -17,6 +17,9 @@ _BUCKETS_IN_BACKWARD = 8
 _BUCKETS_IN_A_STREAM = 16
 """Two are gathered at a time, and a small model should save memory too."""
 
+_ROOM_BESIDE_A_BLOCK = 1.01
+"""For a final norm, which would otherwise shift every bucket of backward."""
+
 _MOST_OF_A_STREAM = 0.55
 """Packing copies a bucket, so a single one would hold every gradient twice. Just over half makes two."""
 
@@ -37,14 +40,20 @@ class Sizes:
     def on(cls, device: torch.device, bucket_size: int | None, prefetch: int | None) -> Sizes:
         """Those that suit the device's back end, but for what the user has set."""
         least, most = _USEFUL_SIZES[device.type]
-        return cls(least, bucket_size or most, bucket_size is not None, prefetch)
+        return cls(
+            least, bucket_size or most, bucket_size is not None, prefetch, device.type == "cuda" and not bucket_size
+        )
 
     def of_reductions(self, total: int) -> float:
         """For reductions of `total` bytes whose operands are all kept until the update."""
         suitable = min(self.largest, max(total / _BUCKETS_IN_BACKWARD, self.worth_a_call))
         return self.largest if self.is_chosen else suitable
 
-    def of_stream(self, total: int, saves_memory: bool) -> float:
-        """For a job that streams `total` bytes. Beside full weights, small buckets save no memory to speak of."""
+    def of_stream(self, total: int, block: int, saves_memory: bool) -> float:
+        """For a job that streams `total` bytes. Beside full weights, small buckets save no memory to speak of.
+
+        There is always room for one `block`: on a thousand ranks, even a large tensor's shards are small messages.
+        """
         least = min(self.worth_a_call, max(total * _MOST_OF_A_STREAM, self.worth_a_call / 4))
-        return min(self.largest, max(total / _BUCKETS_IN_A_STREAM, 0 if saves_memory else least))
+        limit = min(self.largest, max(total / _BUCKETS_IN_A_STREAM, 0 if saves_memory else least))
+        return limit if self.is_chosen else max(limit, block * _ROOM_BESIDE_A_BLOCK)

@@ -5,6 +5,7 @@ Gradients that are summed in shards are reduce-scattered one bucket behind backw
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
@@ -14,6 +15,7 @@ from meshpass_overlap.ordering import may_move
 from meshpass_overlap.sizes import Sizes
 
 _NEARLY_EMPTY = 1 / 8
+_IN_A_LIST = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 
 
 def stream_gradients(program: RankProgram, sizes: Sizes, weights_are_whole: bool) -> set[Op]:
@@ -23,7 +25,7 @@ def stream_gradients(program: RankProgram, sizes: Sizes, weights_are_whole: bool
     """
     sums = {op: tail for op in in_micro_batch(program, "reduce_scatter") if (tail := _way_to_sum(op))}
     made = set()
-    for buckets in streams_of(list(sums), lambda total: sizes.of_stream(total, not weights_are_whole)):
+    for buckets in streams_of(list(sums), lambda total, block: sizes.of_stream(total, block, not weights_are_whole)):
         waiting: list[Op] = []
         for members in buckets:
             bucket = merge(RankBuilder(program).before(members[-1]), members)
@@ -42,15 +44,22 @@ def in_micro_batch(program: RankProgram, kind: str) -> list[Op]:
     return [op for op in program.find(kind) if op.phase is Phase.MICRO and may_move(program, op)]
 
 
-def streams_of(ops: list[Op], limit_for: Callable[[int], float]) -> list[list[list[Op]]]:
-    """For each set of collectives that can share buckets, those buckets in order. The limit goes by the job's bytes."""
+def streams_of(ops: list[Op], limit_for: Callable[[int, int], float]) -> list[list[list[Op]]]:
+    """For each set of collectives that can share buckets, those buckets in order.
+
+    The limit goes by the job's bytes, and those of its largest block.
+    """
     totals: Counter[str] = Counter()
+    blocks: dict[str, Counter[str]] = defaultdict(Counter)
     for op in ops:
         totals[op.job] += nbytes_of(op)
+        if block := _IN_A_LIST.match(op.origin.module):
+            blocks[op.job][block[0]] += nbytes_of(op)
+    limits = {job: limit_for(total, max(blocks[job].values(), default=0)) for job, total in totals.items()}
     streams: dict[Hashable, list[list[Op]]] = defaultdict(lambda: [[]])
     held: Counter[Hashable] = Counter()
     for op in ops:
-        key, limit = bucket_key(op), limit_for(totals[op.job])
+        key, limit = bucket_key(op), limits[op.job]
         # A norm's weight between two large tensors would be a bucket with no work to hide the next behind.
         if held[key] + nbytes_of(op) > limit and held[key] > limit * _NEARLY_EMPTY:
             streams[key].append([])

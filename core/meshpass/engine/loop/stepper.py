@@ -72,6 +72,7 @@ class CallStepper(Stepper):
         self._reduced: list[Reduced] = []
         super().__init__(*args)
         self._view.leaves_plain_weights = True
+        self._may_vote = False  # The script's own code runs between forward and the update.
         self.store, self.world, self.view = self._store, self._world, self._view
         self.gradients = Gradients(self._store)
         self.routes, self._loans = Routes(), Loans(self.runtime.buckets)

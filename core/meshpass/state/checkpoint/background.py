@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from meshpass._torch import store_in_memory
 from meshpass.distributed import Communicator
 from meshpass.errors import CheckpointError
 from meshpass.state.checkpoint.commit import NOT_FINITE
@@ -129,7 +130,7 @@ class Meeting:
                 os.setsid()
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 torch.set_num_threads(1)  # The pool's threads are not in the fork.
-                self._notes, self._is_hopeless = torch.distributed.HashStore(), threading.Event()
+                self._notes, self._is_hopeless = store_in_memory(), threading.Event()
                 try:
                     outcome: Any = action()
                 except CheckpointError as error:

@@ -69,7 +69,7 @@ def held_by(store: Store, reduced: dict[str, Source], trainable_only: bool) -> I
         else:
             kept, is_watched = store.arrangements[name], name in store.written and name in tensors
             # A buffer may be infinite on purpose.
-            must_be = None if not is_watched else "finite" if tensors[name].is_parameter else "a number"
+            must_be: Any = None if not is_watched else "finite" if tensors[name].is_parameter else "a number"
             yield Held(address, store.tensors[kept.copies[0].name], kept.shape, kept.copies[0].dist, turn, must_be)
         if name in tensors:
             yield from _optimizer_state(store, name, turn)
