@@ -8,7 +8,7 @@ DIST ?= dist
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-experts census-zoo bench bench-real bench-own-loop bench-context bench-deepspeed multi-host installs gpu-check gpu-wheels dist
+.PHONY: demo test suite test-torch lint docs released-plugins sweep fuzz census-architectures census-operators census-experts census-zoo bench bench-real bench-own-loop bench-context bench-deepspeed multi-host slurm kills bench-saves bench-sft installs gpu-check gpu-wheels dist
 
 demo: $(VENV)/.installed
 	$(BIN)/meshpass demo
@@ -65,6 +65,12 @@ census-zoo: $(VENV)/.dev
 bench-real: $(VENV)/.dev
 	$(BIN)/python benchmarks/real_jobs.py $(ARGS)
 
+bench-sft: $(VENV)/.dev
+	$(BIN)/python benchmarks/real_sft.py $(ARGS)
+
+bench-saves: $(VENV)/.installed
+	$(BIN)/python benchmarks/saves.py $(ARGS)
+
 bench-context: $(VENV)/.dev
 	$(BIN)/python benchmarks/long_sequence.py $(ARGS)
 
@@ -82,6 +88,13 @@ bench-deepspeed: $(VENV)/.installed
 
 multi-host: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m multi_host
+
+# As root, after: apt-get install slurmctld slurmd slurm-client munge iproute2
+slurm: $(VENV)/.dev
+	$(BIN)/pytest --quiet -m slurm tests/test_long_jobs.py
+
+kills: $(VENV)/.installed
+	$(BIN)/python tests/kills.py $(ARGS)
 
 installs: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m installs $(ARGS)

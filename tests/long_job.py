@@ -1,8 +1,10 @@
 """A job for the tests that signal, kill and restart real processes. Its arguments: FOLDER EPOCHS [launch]."""
 
 import os
+import select
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -19,9 +21,20 @@ class Reporter(auto.Callback):
 
     def on_step(self, state):
         (self.folder / f"pid-{state.rank}-{os.getpid()}").touch()
-        first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
-        if first_attempt and (state.rank, str(state.step)) == (1, os.environ.get("KILL_AT_STEP")):
+        if (state.rank, str(state.step)) == (1, os.environ.get("KILL_AT_STEP")) and self.is_first_time("killed"):
             os.kill(os.getpid(), signal.SIGKILL)
+        if str(state.step) == os.environ.get("PAUSE_AT_STEP") and self.is_first_time(f"paused-{state.rank}"):
+            # Until a signal comes, and with a disk that then takes longer than a launcher's patience.
+            os.fsync = lambda _: time.sleep(float(os.environ.get("SECONDS_A_FLUSH", 0)))
+            readable, writable = os.pipe2(os.O_NONBLOCK)
+            signal.set_wakeup_fd(writable)
+            (self.folder / f"waiting-{state.rank}").touch()
+            select.select([readable], [], [])
+
+    def is_first_time(self, name):
+        is_new = not (self.folder / name).exists()
+        (self.folder / name).touch()
+        return is_new
 
 
 def train(folder, epochs):

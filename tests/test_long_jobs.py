@@ -8,12 +8,15 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import kills
 import long_job
 import pytest
 import torch
+from one_node_slurm import one_node_slurm
 from safetensors.torch import load_file
 
 from meshpass import auto
+from meshpass.plugin.tools import Reader
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LOCAL = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
@@ -43,6 +46,57 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def test_a_save_on_sigterm_outlives_the_ranks_that_torchrun_kills(tmp_path):
+    command = [*TORCHRUN, *LOCAL, long_job.__file__, tmp_path, str(10**6)]
+    with subprocess.Popen(command, env={**ON_LOOPBACK, "PAUSE_AT_STEP": "4", "SECONDS_A_FLUSH": "0.5"}) as job:
+        try:
+            wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
+            job.terminate()
+            wait_until(lambda: len(list(tmp_path.glob("checkpoint/data-*/rank-*"))) == 2)
+            for rank in ranks_of(tmp_path):  # As torchrun does when its time is up.
+                os.killpg(rank, signal.SIGKILL)
+            wait_until((tmp_path / "checkpoint" / "manifest.json").exists)
+        finally:
+            job.kill()
+    (reader := Reader(tmp_path / "checkpoint")).verify(with_optimizer=True)
+    assert reader.manifest.steps == 4
+
+
+@pytest.mark.slurm
+def test_under_slurm_a_job_restarts_after_a_kill_and_is_requeued_before_its_time_limit(tmp_path, unbroken):
+    script, log = Path(__file__).parent.parent / "examples" / "slurm.sh", tmp_path / "log"
+    resources = ["--nodes=1", "--ntasks-per-node=2", "--gpus-per-node=0", "--cpus-per-task=1", f"--output={log}"]
+    with one_node_slurm(tmp_path, {**ON_LOOPBACK, "KILL_AT_STEP": "5", "PAUSE_AT_STEP": "10"}) as slurm:
+        job = slurm("sbatch", "--parsable", *resources, script, long_job.__file__, tmp_path, "3")
+        wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
+        slurm("scontrol", "update", f"JobId={job}", "TimeLimit=5")  # Slurm's own clock now sends the signal.
+        wait_until(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", job))
+        assert Reader(tmp_path / "checkpoint").manifest.steps == 10
+        slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
+        wait_until(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", job))
+        assert "Restarts=1" in slurm("scontrol", "show", "job", job)
+    assert "Attempt 1 ended" in log.read_text()
+    assert len(ranks_of(tmp_path)) == 6
+    torch.testing.assert_close(load_file(tmp_path / "final.safetensors"), unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.slurm
+def test_under_slurm_a_preempted_job_saves_first(tmp_path):
+    script = Path(__file__).parent.parent / "examples" / "slurm.sh"
+    resources = ["--nodes=1", "--ntasks-per-node=2", "--gpus-per-node=0", "--cpus-per-task=1", f"--chdir={tmp_path}"]
+    with one_node_slurm(tmp_path, {**ON_LOOPBACK, "PAUSE_AT_STEP": "4", "SECONDS_A_FLUSH": "1"}) as slurm:
+        job = slurm("sbatch", "--parsable", *resources, script, long_job.__file__, tmp_path, str(10**6))
+        wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
+        slurm("scontrol", "requeuehold", job)
+        wait_until(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", job))
+    assert Reader(tmp_path / "checkpoint").manifest.steps == 4
+
+
+@pytest.mark.sweep
+def test_random_kills_resume_to_the_weights_of_an_unbroken_run(tmp_path):
+    assert kills.survive(tmp_path, 8).wrong == []
 
 
 def group_is_alive(group):

@@ -40,9 +40,7 @@ class Sizes:
     def on(cls, device: torch.device, bucket_size: int | None, prefetch: int | None) -> Sizes:
         """Those that suit the device's back end, but for what the user has set."""
         least, most = _USEFUL_SIZES[device.type]
-        return cls(
-            least, bucket_size or most, bucket_size is not None, prefetch, device.type == "cuda" and not bucket_size
-        )
+        return cls(least, bucket_size or most, bucket_size is not None, prefetch)
 
     def of_reductions(self, total: int) -> float:
         """For reductions of `total` bytes whose operands are all kept until the update."""
