@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from meshpass.plugin import CodeBackend, Section, Strategy, hookimpl, suggest
 from meshpass_inductor import _torch
-from meshpass_inductor.backend import Inductor
+from meshpass_inductor.backend import TUNING_OPTIONS, Inductor
 
 __all__: list[str] = []
 
@@ -31,6 +31,10 @@ class InductorSection(Section):
                 raise ValueError(f"Set {name} to true or false")
             if name in ("triton.cudagraphs", "freezing") and setting:
                 raise ValueError(f"Leave {name} off: it is for a whole model, and each graph here is part of a step")
+        if options.get("deterministic") and (tuning := next(filter(options.get, TUNING_OPTIONS), None)):
+            raise ValueError(
+                f"{tuning} chooses kernels by timing them, which deterministic forbids. Drop one of the two"
+            )
         return options
 
 

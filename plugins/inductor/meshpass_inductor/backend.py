@@ -28,11 +28,16 @@ _DAMAGED_LIBRARY = re.compile(r"(\S+\.so): (?:file too short|invalid ELF header)
 _OPTIONS = {
     # Without this, a fused kernel skips the roundings that the model or `amp` asks for.
     "emulate_precision_casts": True,
-    # Ranks that timed kernels could choose different ones, and replicas would drift apart.
-    "deterministic": True,
     "triton.cudagraphs": False,
     "freezing": False,
 }
+
+TUNING_OPTIONS = (
+    *("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning"),
+    *("benchmark_fusion", "benchmark_combo_kernel"),
+)
+"""Ranks that time kernels may choose different ones, so `deterministic` forbids it unless one of these asks for it."""
+
 _CPU_OPTIONS = {
     # The patterns take seconds to set up, and are for GPUs or for frozen weights.
     "pattern_matcher": False,
@@ -52,7 +57,9 @@ class Inductor(CodeBackend):
 
     def compile(self, graph: torch.fx.GraphModule, examples: list[torch.Tensor]) -> _torch.GraphFunction:
         on_cpu = all(example.device.type == "cpu" for example in examples if isinstance(example, torch.Tensor))
-        options = _OPTIONS | (_CPU_OPTIONS if on_cpu else {}) | self._options
+        # The defaults have what variables such as TORCHINDUCTOR_MAX_AUTOTUNE say.
+        tunes = any(self._options.get(name, _torch.default_options().get(name)) for name in TUNING_OPTIONS)
+        options = _OPTIONS | {"deterministic": not tunes} | (_CPU_OPTIONS if on_cpu else {}) | self._options
         if on_cpu and (missing := _torch.missing_cpp_compiler(options)):
             raise StrategyError(
                 f"inductor is on, but this host has no working C++ compiler; tried {missing}.\n"

@@ -53,6 +53,7 @@ def test_a_damaged_file_in_the_cache_is_named(monkeypatch, tmp_path):
         ({"max_autotunes": True}, "Did you mean 'max_autotune'"),
         ({"max-autotune": "no"}, "Set max_autotune to true or false"),
         ({"triton.cudagraphs": True}, "Leave triton.cudagraphs off"),
+        ({"max_autotune": True, "deterministic": True}, "by timing them, which deterministic forbids"),
     ],
 )
 def test_bad_options_are_refused(options, message):
@@ -77,3 +78,34 @@ def test_strides_are_checked_in_the_first_call():
         function([rows.t()])
     for _ in range(2):
         torch.testing.assert_close(function([rows])[0], rows @ rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_deterministic"),
+    [
+        ({}, True),
+        ({"max_autotune": False}, True),
+        ({"max-autotune": True}, False),
+        ({"max_autotune_gemm": True}, False),
+    ],
+)
+def test_tuning_lifts_the_ban_on_timing_kernels(monkeypatch, options, is_deterministic):
+    given = []
+
+    def compile_graph(graph, _examples, options):
+        given.append(options["deterministic"])
+        return lambda inputs: graph(*inputs)
+
+    monkeypatch.setattr("meshpass_inductor._torch.compile_graph", compile_graph)
+    auto.Engine(*job(), strategy={"inductor": {"options": options}}).step(BATCH)
+    assert set(given) == {is_deterministic}
+
+
+@pytest.mark.sweep
+def test_max_autotune_times_the_kernels_of_a_product():
+    graph = torch.fx.symbolic_trace(lambda x, y: (torch.ops.aten.bmm.default(x, y),))
+    x, y = torch.randn(2, 4, 32, 32, generator=torch.Generator().manual_seed(0)).clone().unbind()
+    before = counters["inductor"]["select_algorithm_autotune"]
+    function = Inductor({"max_autotune": True, "force_disable_caches": True}).compile(graph, [x, y.clone()])
+    assert counters["inductor"]["select_algorithm_autotune"] > before
+    torch.testing.assert_close(function([x, y.clone()])[0], x @ y)
