@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -13,14 +14,14 @@ import torch.nn.functional as F
 from gpu_check import checks, jobs, parity, preflight
 from gpu_check.cases import Case
 from gpu_check.machine import Cluster
-from gpu_check.stand_ins.graphs import CpuRecorder, graphs_on_cpu
+from gpu_check.stand_ins.graphs import CpuRecorder, _hold, _replay, graphs_on_cpu
 from gpu_check.stand_ins.host_reads import HostReadError, refusing_host_reads
 from gpu_check.stand_ins.worlds import NcclRefusalError, strict_nccl_on_cpu
 from torch import nn, optim
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from meshpass import auto
-from meshpass._torch import unowned
+from meshpass._torch import tree_leaves, unowned
 from meshpass.distributed import devices, process_groups
 from meshpass.errors import MeshpassWarning
 from meshpass.testing import assert_equals_reference, simulate
@@ -196,8 +197,63 @@ def test_replayed_steps_follow_edits_and_evaluation_and_run_no_generated_code(mo
     monkeypatch.setattr(CpuRecorder, "recording", lambda _: recordings.append(1) or torch.no_grad())
     with graphs_on_cpu():
         replayed = train({"cuda_graphs": True})
-    assert len(recordings) == 2
+    assert len(recordings) == 3  # Training's is made again after the first evaluation, which is ordinary.
     torch.testing.assert_close(replayed, train({}), rtol=0, atol=0, equal_nan=True)
+
+
+class WatchedPool(CpuRecorder):
+    """Knows which graphs live, and spoils their memory as the other graphs of a shared pool would."""
+
+    def __init__(self):
+        super().__init__()
+        self.graphs, self.recorded = weakref.WeakSet(), 0
+
+    def recording(self):
+        self.recorded += 1
+        return super().recording()
+
+    def end(self):
+        self.graphs.add(graph := super().end())
+        return graph
+
+    def spoil(self):
+        for func, args, _, places in (kernel for graph in self.graphs for kernel in graph.args[0]):
+            for tensor in args if func is _hold else places:
+                if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+                    tensor.fill_(torch.nan)
+
+
+def test_shapes_share_a_pool_that_the_largest_has_laid_out_and_no_ordinary_step_runs_beside_it(monkeypatch):
+    pool, events = WatchedPool(), []
+    monkeypatch.setattr("meshpass_cuda.recorder.recorder_on", lambda _device: pool)
+
+    def train(strategy):
+        engine, losses = started(optim.AdamW, strategy, dropout=0.3), []
+        for samples in (6, 12, 6, 12, 6, 12, 3, 12, 6, 3, 6):
+            before, recorded = set(map(weakref.ref, pool.graphs)), pool.recorded
+            losses.append(engine.step(X.repeat(2, 1)[:samples]))
+            pool.spoil()
+            kind = "recorded" if pool.recorded > recorded else "replayed" if pool.graphs else "ordinary"
+            events.append(f"{samples} {kind}{' beside others' * (kind == 'recorded' and any(g() for g in before))}")
+        return losses, engine.state_dict()
+
+    torch.testing.assert_close(train({"cuda_graphs": True}), train({}), rtol=0, atol=0)
+    assert events[:11] == [
+        *("6 recorded", "12 ordinary", "6 recorded", "12 recorded", "6 recorded beside others", "12 replayed"),
+        *("3 ordinary", "12 recorded", "6 recorded beside others", "3 recorded beside others", "6 replayed"),
+    ]
+
+
+def test_a_recordings_inputs_and_outputs_hold_no_memory_of_their_own():
+    with graphs_on_cpu():
+        engine = started(strategy={"cuda_graphs": True})
+    engine.step(X)
+    (recorded,) = engine._stepper.runtime.recorder.replays
+    tensors = [*recorded._inputs, *recorded._outputs.values()]
+    in_pool = [t for graph in recorded._tape.entries if graph.func is _replay for t in tree_leaves(graph.args[0])]
+    storages = {t.data_ptr(): StorageWeakRef(t.untyped_storage()) for t in in_pool if isinstance(t, torch.Tensor)}
+    recorded._tape = in_pool = None
+    assert len(tensors) > 1 and all(storages[tensor.data_ptr()].expired() for tensor in tensors)
 
 
 def test_a_recording_keeps_the_buffers_that_no_kernel_reads(monkeypatch):

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakSet
 
 import torch
 
@@ -19,23 +20,33 @@ Kernel = tuple[Any, Any, dict[str, Any], list[Any]]
 
 
 class CpuRecorder(TorchDispatchMode):
-    """Until a replay, what a recorded kernel returns holds no values, and reading one on the host is an error."""
+    """Until a replay, what a recorded kernel returns holds no values, and reading one on the host is an error.
+
+    `replays` is as in the plugin's `Recorder`.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._shapes_only = FakeTensorMode(allow_non_fake_inputs=True)
         self._kernels: list[Kernel] = []
+        self.replays: WeakSet[Any] = WeakSet()
+
+    def synchronize(self) -> None:
+        pass
+
+    def free_unused(self) -> None:
+        pass
 
     def recording(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def begin(self) -> None:
-        self._kernels = []
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def end(self) -> Callable[[], object]:
         self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        return partial(_replay, self._kernels)
+        kernels, self._kernels = self._kernels, []
+        return partial(_replay, kernels)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -5,39 +5,67 @@ from __future__ import annotations
 import gc
 import warnings
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 
-class Recorder(Protocol):
-    """Kernels launched between `begin` and `end` do not run, but are recorded with the addresses that they use."""
+class Recorder(ABC):
+    """Kernels launched between `begin` and `end` do not run, but are recorded with the addresses that they use.
 
+    All graphs share one memory pool, which is safe because none leaves a value in it between steps.
+
+    Attributes:
+        replays: those that have graphs in the pool, of every Engine on the device.
+    """
+
+    def __init__(self) -> None:
+        self.replays: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for the graphs that are running."""
+
+    @abstractmethod
+    def free_unused(self) -> None:
+        """Give back cached memory, and the pool if it has no graphs left."""
+
+    @abstractmethod
     def recording(self) -> AbstractContextManager[None]:
         """The scope of one step's graphs."""
 
+    @abstractmethod
     def begin(self) -> None:
         """Start a graph."""
 
+    @abstractmethod
     def end(self) -> Callable[[], object]:
         """What replays the graph. While that lives, so does the memory that the graph allocated, freed or not."""
 
 
-class CudaRecorder:
-    """All graphs on a device share one memory pool, which is safe because none leaves a value in it between steps."""
+class CudaRecorder(Recorder):
+    """Records on a stream of its own."""
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__()
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._live: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._pool: Any = None
 
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._device)
+
+    def free_unused(self) -> None:
+        torch.cuda.empty_cache()
+
     @contextmanager
     def recording(self) -> Iterator[None]:
-        torch.cuda.synchronize(self._device)
-        torch.cuda.empty_cache()  # The pool cannot borrow what ordinary steps have left cached.
+        self.synchronize()
+        self.free_unused()  # The pool cannot borrow what ordinary steps have left cached.
         collects = gc.isenabled()
         gc.disable()  # Freeing an old graph would break the one being recorded.
         try:
@@ -47,7 +75,7 @@ class CudaRecorder:
             if collects:
                 gc.enable()
         # Beginning a graph writes the generator's seed on our stream, and a replay writes it on another.
-        torch.cuda.synchronize(self._device)
+        self.synchronize()
 
     def begin(self) -> None:
         if not self._live:  # A pool ends with its last graph.

@@ -83,7 +83,7 @@ class RecordingRuntime(Runtime):
 
     def __init__(self, world: Communicator, seed: int, update: Update, recorder: Recorder) -> None:
         super().__init__(_RecordedCommunicator(world), seed, partial(self._update, update))
-        self.recorder = recorder
+        self.recorder, self.updates = recorder, 0
 
     def admit(self, program: RankProgram, code: Code) -> None:
         """Refuse ops that run Python of their own in each step, which a replay would leave out."""
@@ -103,6 +103,7 @@ class RecordingRuntime(Runtime):
         return Replay(self).run
 
     def _update(self, update: Update, names: Sequence[str], gradients: Sequence[torch.Tensor], *flags: Any) -> None:
+        self.updates += 1
         if self.world.tape is None:
             return update(names, gradients, *flags)
         flags = tuple(None if flag is None else unowned(flag) for flag in flags)
@@ -118,37 +119,65 @@ class RecordingRuntime(Runtime):
 
 
 class Replay:
-    """One program's steps. Libraries set themselves up in the first, which is ordinary. The second is recorded."""
+    """One program's steps. Libraries set themselves up in the first, which is ordinary. The second is recorded.
+
+    The pool should be no larger than the largest step needs. But an ordinary step cannot use it, and a large step's
+    tensors do not fit the blocks that a small one has left. So before either, the other graphs are dropped, and each
+    is recorded again when it is next needed.
+    """
 
     def __init__(self, runtime: RecordingRuntime) -> None:
-        self._runtime, self._is_warm = runtime, False
+        self._runtime, self._recorder = runtime, runtime.recorder
+        self._size: tuple[bool, int] | None = None
+        """Whether it trains, and the elements of its inputs: a guess at the order of steps by their memory."""
         self._tape: _Tape | None = None
         self._inputs: list[torch.Tensor] = []
         self._outputs: dict[str, torch.Tensor] = {}
 
     def run(self, step: Callable[[Any], None], inputs: Any) -> None:
         """Do what `step(inputs)` does, for tensors in lists and dicts that always have the same shapes."""
-        if not self._is_warm:
+        runtime, inputs = self._runtime, list(inputs)
+        if self._size is None:
+            self._empty_pool()
+            updates, elements = runtime.updates, sum(tensor.numel() for tensor in tree_leaves(inputs))
             step(inputs)
-            self._is_warm = True
+            self._size = runtime.updates > updates, elements
             return
-        inputs = list(inputs)
-        tape = self._tape or self._record(step, inputs)
+        if self._tape is None:
+            if all(other._size < self._size for other in self._recorder.replays):
+                self._empty_pool()
+            self._tape = self._record(step, inputs)
+            self._recorder.replays.add(self)
         for place, tensor in zip(self._inputs, tree_leaves(inputs), strict=True):
             place.copy_(tensor)
-        self._runtime.first_micro = 0
-        for entry in tape.entries:
+        runtime.first_micro = 0
+        for entry in self._tape.entries:
             entry()
-        self._runtime.outputs = {name: tensor.clone() for name, tensor in self._outputs.items()}
+        runtime.outputs = {name: tensor.clone() for name, tensor in self._outputs.items()}
+
+    def _empty_pool(self) -> None:
+        if self._recorder.replays:
+            self._recorder.synchronize()
+        for other in list(self._recorder.replays):
+            other._tape, other._inputs, other._outputs = None, [], {}
+        self._recorder.replays.clear()
+        self._recorder.free_unused()
 
     def _record(self, step: Callable[[Any], None], inputs: Any) -> _Tape:
-        runtime, tape = self._runtime, _Tape(self._runtime.recorder)
+        runtime, tape, places = self._runtime, _Tape(self._recorder), list[torch.Tensor]()
         tensors, structure = tree_flatten(inputs)
-        self._inputs = [torch.empty_like(tensor) for tensor in tensors]
+
+        def step_in_pool() -> None:
+            # They are made first and held to the end, so no kernel of this step has another use for their memory.
+            places.extend(tensor.new_empty(tensor.shape) for tensor in tensors)
+            step(tree_unflatten(places, structure))
+
         runtime.world.tape = tape
         try:
-            tape.record(lambda: step(tree_unflatten(self._inputs, structure)))
+            tape.record(step_in_pool)
         finally:
             runtime.world.tape = None
-        self._tape, self._outputs = tape, runtime.finish_step()
+        # Inputs are written just before a replay and outputs read just after, so other steps may have their memory.
+        self._inputs = list(map(unowned, places))
+        self._outputs = {name: unowned(tensor) for name, tensor in runtime.finish_step().items()}
         return tape
