@@ -100,3 +100,22 @@ def token_batch(shape: Shape, samples: int, seed: int, length: int | None = None
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(shape.vocab, (samples, (length or shape.seq) + 1), generator=generator)
     return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+
+
+class Mixture(nn.Module):
+    """Four experts, each of which picks its tokens in a loop."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, 4)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)) for _ in range(4)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights, chosen = self.router(x).softmax(-1).topk(2)
+        mixed = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            token, slot = torch.where(chosen == number)
+            mixed.index_add_(0, token, expert(x[token]) * weights[token, slot, None])
+        return x + mixed

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -141,18 +140,16 @@ class Stepper:
 
         def timer(strategy: Strategy, steps: int) -> float:
             given = (gather_shares(world, shares, parsed, compared.can_be_joined) if local else parsed).unflatten()
-            seconds = self._time_on_copies(strategy, given, task, steps)
-            gc.collect()  # The next trial, or the job itself, needs the memory.
-            return seconds
+            return median_seconds(world, lambda: self._step_on_copies(strategy, given, task), steps)
 
         self.in_force.adopt(resolve_together(world, request, self._torch_optimizer, timer), request, world)
         self.plans.clear()
         self._adopted, self._decisions = None, {}
 
-    def _time_on_copies(self, strategy: Strategy, batch: Any, task: Task, steps: int) -> float:
+    def _step_on_copies(self, strategy: Strategy, batch: Any, task: Task) -> Callable[[], Plan]:
         store, in_force = scratch_store(self._store), InForce(strategy, strategy.process_mesh(self._world.size))
         trial = Stepper(store, ModelView(store), in_force, self.capturer, self.runtime.seed, is_trial=True)
-        return median_seconds(self._world, lambda: trial.run(batch, task, False), steps)
+        return lambda: trial.run(batch, task, False)[2]
 
     def ready(self, batch: Any, task: Task, local: bool) -> tuple[Batch, bool, RunningPlan]:
         """The batch, whether it is still a share, and its plan, with the store arranged for that. Collective."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import gc
+import math
 import statistics
 import time
+import traceback
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,8 +16,15 @@ import torch
 from torch import nn
 
 from meshpass.capture.captured_module import CapturedModule, ModelTensor
+from meshpass.capture.paths import CHECK
 from meshpass.distributed import Communicator
+from meshpass.distributed.consistency import all_or_none
+from meshpass.engine.escort import Escort, PeerFailedError
+from meshpass.engine.plan import Plan
+from meshpass.errors import MeshpassError
+from meshpass.ir import COMMUNICATION
 from meshpass.layout import Box
+from meshpass.layout.symbolic import is_ragged_size
 from meshpass.state.optimizer import LocalOptimizer
 from meshpass.state.optimizer_parts import copy_optimizer
 from meshpass.state.optimizer_state import OptimizerStates
@@ -22,6 +32,8 @@ from meshpass.state.sources import InMemory, Source
 from meshpass.state.store import Store
 
 _WARM_UP_STEPS = 2
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "bad_alloc")
+"""How CUDA, torch's allocator for the host, cuBLAS, cuDNN and C++ say it."""
 
 
 class _Copied(Source):
@@ -90,13 +102,89 @@ def _twin(real: LocalOptimizer, tensors: dict[str, torch.Tensor]) -> torch.optim
     return copy_optimizer(real.optimizer, replaced)
 
 
-def median_seconds(world: Communicator, step: Callable[[], object], steps: int) -> float:
-    """The median over `steps` calls of the slowest rank's time. Collective."""
-    taken = []
-    for _ in range(_WARM_UP_STEPS + steps):
-        start = time.perf_counter_ns()
-        step()
-        if world.device.type == "cuda":
-            torch.cuda.synchronize(world.device)
-        taken.append(max(row[0] for row in world.gather_numbers([time.perf_counter_ns() - start, 0, 0, 0, 0])))
+def median_seconds(world: Communicator, start: Callable[[], Callable[[], Plan]], steps: int) -> float:
+    """The median over `steps` steps of the slowest rank's time, or infinity if any rank runs out of memory. Collective.
+
+    `start` makes the copies, and returns what takes a step on them.
+    """
+    trial, taken = _Trial(start), list[int]()
+    escort, is_predictable = Escort(world), False
+    try:
+        for number in range(_WARM_UP_STEPS + steps):
+            failure = None
+            with escort.watching(in_lockstep=number < _WARM_UP_STEPS or not is_predictable):
+                began = time.perf_counter_ns()
+                try:
+                    plan = trial.step()
+                    if world.device.type == "cuda":
+                        torch.cuda.synchronize(world.device)
+                except Exception as error:
+                    failure = _without_frames(error)
+                elapsed = time.perf_counter_ns() - began
+            if escort.any_failed(failure is not None, make_room=partial(trial.free, world.device)):
+                if any(world.gather_objects(failure is not None and _is_out_of_memory(failure))):
+                    return math.inf
+                all_or_none(world, partial(_raise_own, failure))
+            taken.append(max(row[0] for row in world.gather_numbers([elapsed, 0, 0, 0, 0])))
+            if number == _WARM_UP_STEPS - 1:
+                is_predictable = all(world.gather_objects(escort.was_steady and _communicates_alike(plan, world.rank)))
+    finally:
+        trial.free(world.device)
     return statistics.median(taken[_WARM_UP_STEPS:]) / 1e9
+
+
+class _Trial:
+    """The only holder of the copies."""
+
+    def __init__(self, start: Callable[[], Callable[[], Plan]]) -> None:
+        self._start = start
+        self._step: Callable[[], Plan] | None = None
+
+    def step(self) -> Plan:
+        self._step = self._step or self._start()
+        return self._step()
+
+    def free(self, device: torch.device) -> None:
+        """The next trial, or the job itself, needs the memory."""
+        if device.type == "cuda":  # A graph may still be running.
+            torch.cuda.synchronize(device)
+        self._step = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return any(
+        isinstance(cause, torch.OutOfMemoryError | MemoryError)
+        or (isinstance(cause, RuntimeError) and any(text in str(cause) for text in _OUT_OF_MEMORY))
+        for cause in _causes(error)
+    )
+
+
+def _without_frames(error: Exception) -> Exception:
+    """A failure that the ranks can recover from, without the step's tensors. Any other is raised."""
+    if not isinstance(error, MeshpassError | PeerFailedError) and not _is_out_of_memory(error):
+        raise error
+    for cause in _causes(error):
+        traceback.clear_frames(cause.__traceback__)
+    return error
+
+
+def _raise_own(failure: Exception | None) -> None:
+    if failure is not None and not isinstance(failure, PeerFailedError):
+        raise failure
+
+
+def _communicates_alike(plan: Plan, rank: int) -> bool:
+    """Whether each step sends the same sizes, whatever the values: not with a branch, or tokens sent to experts."""
+    programs = [segment.rank_program(rank) for segment in plan.compiled.segments]
+    moved = [value for one in programs for op in one.find(*COMMUNICATION) for value in (*op.operands, *op.results)]
+    has_checks = any(name.startswith(CHECK) for name in plan.global_program.outputs)
+    is_ragged = any(is_ragged_size(size) for value in moved for size in value.shape)
+    return not (has_checks or is_ragged or any(one.find("exchange") for one in programs))

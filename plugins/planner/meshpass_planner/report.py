@@ -50,7 +50,7 @@ def report(search: Search, ranked: Sequence[Priced], cluster: Cluster, ranks: in
     rows = [("", "Step", "Timed", "Memory", "Strategy")]
     for one in [*ranked, *too_large][:_ROWS]:
         mark = "chosen" if one is ranked[0] else "too large" if one in too_large else ""
-        timed = _duration(one.measured) if one.measured else ""
+        timed = "out of memory" if one.measured == math.inf else _duration(one.measured) if one.measured else ""
         rows.append(
             (mark, _duration(one.estimate.step_seconds), timed, size(one.estimate.peak_bytes), describe(one.strategy))
         )

@@ -183,6 +183,25 @@ def test_tuning_keeps_the_fastest_that_was_timed(monkeypatch):
     assert "Timed" in first.report
 
 
+@pytest.mark.parametrize("exhausted", [1, 99])
+def test_a_candidate_that_runs_out_of_memory_is_passed_over(monkeypatch, exhausted):
+    timed = []
+
+    def time(_bench, strategy, _steps):
+        timed.append(strategy)
+        return float("inf") if len(timed) <= exhausted else len(timed)
+
+    def rank():
+        strategy = {"planner": {"cluster": SCALE_FREE, "tune": True, "tune_candidates": 2}}
+        return auto.Engine(*trainer(lambda: mlp(8, 32, 8))(), strategy=strategy).resolve(pair(*[(4, 8)] * 2))
+
+    monkeypatch.setattr(Workbench, "time", time)
+    with with_planner():
+        first, second = simulate(rank, 2)
+    assert first.strategy == second.strategy and "out of memory" in first.report
+    assert first.strategy == timed[1] if exhausted == 1 else "The smallest is chosen" in first.report
+
+
 JOB = """
 import torch
 def job():

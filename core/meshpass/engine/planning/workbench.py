@@ -110,7 +110,10 @@ class Workbench:
         return estimate(compiled, cluster, self._optimizer)
 
     def time(self, strategy: Strategy, steps: int) -> float:
-        """The median seconds of `steps` real steps on all ranks, on copies of the weights and the optimizer."""
+        """The median seconds of `steps` real steps on all ranks, on copies of the weights and the optimizer.
+
+        It is infinite if any rank runs out of memory.
+        """
         if self._timer is None:
             raise StrategyError("Timing a strategy needs its ranks.\n  Do it in a running job.")
         return self._timer(strategy, steps)
