@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers as hf
 from tiny_models import SIZES, VOCAB, batches, job
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshpass import auto
 from meshpass.testing import assert_equals_reference, simulate
@@ -98,3 +99,22 @@ def test_a_split_run_without_a_mask_equals_one_rank_with_a_mask_of_ones(make, st
 @pytest.mark.sweep
 def test_on_real_ranks():
     trained(job("llama"), {"mesh": {"mp": 2}, "mpu": {}}, real=True)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "own_op"),
+    [
+        ({"mesh": {"cp": 2}, "context": {"mode": "ring"}}, "context.attend"),
+        sweep({"unpad": {}}, "meshpass_unpad.attend"),
+        sweep({"mesh": {"cp": 2}, "context": {"mode": "heads"}}, "context.attend"),
+        sweep({"recompute": {}, "accumulate_steps": 2}, ATTENTION),
+    ],
+)
+def test_no_plugin_runs_flash_attention_where_sdpa_kernel_forbids_it(strategy, own_op):
+    data = batches("llama", 4, 1)
+    with sdpa_kernel(SDPBackend.MATH):
+        plan = trained(decoder(), strategy, data=data)
+    assert "flash" not in plan.source(0) and "attend" not in plan.source(0)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        plan = auto.Engine(*decoder()(), strategy={"mesh": {"dp": 2}} | strategy).plan(data[0])
+    assert plan.global_program.find(own_op)

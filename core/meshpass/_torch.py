@@ -191,6 +191,30 @@ def unowned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+_SDPA_SWITCHES = {
+    "FLASH_ATTENTION": "flash",
+    "EFFICIENT_ATTENTION": "mem_efficient",
+    "MATH": "math",
+    "CUDNN_ATTENTION": "cudnn",
+    "OVERRIDEABLE": "overrideable",
+}
+_SDPA_NAMES = {int(getattr(torch._C._SDPBackend, name)): name for name in _SDPA_SWITCHES}
+
+
+def sdpa_settings() -> tuple[list[str], tuple[str, ...]]:
+    """The names of the attention back ends that are switched on, and of all in their order of priority."""
+    allowed = [name for name, switch in _SDPA_SWITCHES.items() if getattr(torch._C, f"_get_{switch}_sdp_enabled")()]
+    return allowed, tuple(_SDPA_NAMES[number] for number in torch._C._get_sdp_priority_order() if number in _SDPA_NAMES)
+
+
+def set_sdpa_settings(allowed: Collection[str], order: Collection[str] | None) -> None:
+    """Set what `sdpa_settings` reads. `sdpa_kernel` itself does not restore the places of those that are off."""
+    for name, switch in _SDPA_SWITCHES.items():
+        getattr(torch._C, f"_set_sdp_use_{switch}")(name in allowed)
+    if order is not None:
+        torch._C._set_sdp_priority_order([int(getattr(torch._C._SDPBackend, name)) for name in order])
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether the op is defined by other ops, which a trace sees in its place."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)

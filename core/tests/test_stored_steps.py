@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshpass import auto
 from meshpass.engine.stored import cache
@@ -119,3 +120,10 @@ def test_a_damaged_file_is_made_again(job, tmp_path):
     (file,) = (tmp_path / "cache").iterdir()
     file.write_bytes(file.read_bytes()[:-200])
     assert (exports(job), exports(job)) == (1, 0)
+
+
+def test_a_step_is_stored_for_each_choice_of_attention_kernels(job):
+    assert exports(job) == 1
+    with sdpa_kernel(SDPBackend.MATH):
+        assert [exports(job), exports(job)] == [1, 0]
+    assert exports(job) == 0

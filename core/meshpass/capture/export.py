@@ -37,6 +37,7 @@ from meshpass.capture.recording import Recording, current
 from meshpass.capture.scopes import Scopes
 from meshpass.capture.tracer import Tracer, tracing
 from meshpass.errors import CaptureError, MeshpassError
+from meshpass.ir.attention import choosing, chosen_backends, with_math
 
 
 @dataclass
@@ -150,7 +151,8 @@ def export(
             without_fx_extras(),
         ):
             exported = torch.export.export(_Step(run), (states, inputs), dynamic_shapes=dynamic, strict=False)
-            made.graph = functional(exported)
+            with choosing(with_math(chosen_backends())):
+                made.graph = functional(exported)
     except MeshpassError:
         raise
     except Exception as error:

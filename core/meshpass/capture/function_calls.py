@@ -24,6 +24,7 @@ from meshpass.capture.guards.assumptions import HostInputs
 from meshpass.capture.guards.numbers import Number
 from meshpass.capture.guards.walk import PLAIN
 from meshpass.capture.recording import FunctionCall, Recording
+from meshpass.ir.attention import choosing, chosen_backends, with_math
 from meshpass.layout import Shape
 from meshpass.ops import Meta, laid_out_as, zeros_like
 
@@ -44,7 +45,7 @@ def call_function(
 ) -> Any:
     """What `real_apply(*args)` returns, around the results of a marker op."""
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    name = function.__name__
+    name, backends = function.__name__, chosen_backends()
     layouts = list(map(_Layout, tensors))
     plain = [None if isinstance(arg, torch.Tensor) else tree_map(_without_symbols, arg) for arg in args]
     is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
@@ -57,9 +58,10 @@ def call_function(
 
         # Its kernel may walk memory in order, so it gets the strides that plain PyTorch would give it.
         remaining = (laid_out_as(t, one.meta(tuple(t.shape))) for t, one in zip(given, layouts, strict=True))
-        return real_apply(
-            *(next(remaining) if one else tree_map(real, arg) for one, arg in zip(is_tensor, plain, strict=True))
-        )
+        with choosing(with_math(backends) if is_example else backends):
+            return real_apply(
+                *(next(remaining) if one else tree_map(real, arg) for one, arg in zip(is_tensor, plain, strict=True))
+            )
 
     def run(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [entry for entry in _as_tuple(call(given)) if isinstance(entry, torch.Tensor)]
@@ -87,7 +89,7 @@ def call_function(
         for shape, t in zip(shapes, made, strict=True)
     )
     is_plain = all(issubclass(type(leaf), PLAIN) for leaf in tree_leaves(plain))
-    key = (function, repr(plain)) if is_plain else None
+    key = (function, repr(plain), backends) if is_plain else None
     marked = iter(recording.mark(FunctionCall(name, run, metas, recording.device, key=key), tensors))
     results = tuple(next(marked) if isinstance(entry, torch.Tensor) else entry for entry in _as_tuple(example))
     return results if isinstance(example, tuple) else results[0]

@@ -18,6 +18,7 @@ from meshpass.capture.recording import FunctionCall
 from meshpass.capture.sizes import FROM_DATA
 from meshpass.errors import CaptureError
 from meshpass.ir import Builder, Op, Program, Value
+from meshpass.ir.attention import ATTENTION_BACKENDS, choosing
 from meshpass.layout import ProcessMesh, Shard, SymbolicSize
 from meshpass.layout.symbolic import at, names_in, sizes_in
 from meshpass.ops.numbers import with_number_operands
@@ -60,7 +61,8 @@ class Span:
                 shape[shard.dim] = shape[shard.dim] * made[lead].shape[dim] // at(lead.shape[dim], values)
                 args[name] = shape
             if op.target is not None:
-                results = call_op(op.target, args, given, op.record.backward)
+                with choosing(op.tags.get(ATTENTION_BACKENDS)):
+                    results = call_op(op.target, args, given, op.record.backward)
             else:
                 results = args["call"].run(given, *args.get("sizes", ())) if "call" in args else given
             for value, tensor in zip(op.results, results, strict=False):

@@ -39,6 +39,7 @@ from meshpass.capture.mended import MENDED, bincount, ctc_loss, masked_scatter
 from meshpass.capture.placeholders import Placeholder, has_memory
 from meshpass.capture.recording import Recording, Site
 from meshpass.errors import CaptureError, MeshpassError
+from meshpass.ir.attention import ATTENTION_BACKENDS, choosing, chosen_backends, with_math
 
 SITE_KEY = "meshpass_site"
 
@@ -126,10 +127,12 @@ class Tracer(TorchFunctionMode):
             )
         recording, sites = self.recording, self.recording.sites
         scope = recording.scopes[-1] if recording.scopes else None
-        sites.append(Site(recording.origin(name.strip("_")), self._tags(name, args, kwargs), recording.op_mesh, scope))
+        tags, backends = self._tags(name, args, kwargs), chosen_backends()
+        tags = tags if backends is None else {**tags, ATTENTION_BACKENDS: backends}
+        sites.append(Site(recording.origin(name.strip("_")), tags, recording.op_mesh, scope))
         was_inside, self._inside_call = self._inside_call, True
         try:
-            with torch.fx.traceback.annotate({SITE_KEY: len(sites) - 1}):
+            with torch.fx.traceback.annotate({SITE_KEY: len(sites) - 1}), choosing(with_math(backends)):
                 results = self._call(func, name, args, kwargs)
             self._counts.note(name, args, results)
             if name == "nonzero" and isinstance(results, FakeTensor) and args[0].ndim == 1:

@@ -15,11 +15,14 @@ from meshpass.compiler.memory_format import CHANNELS_LAST
 from meshpass.distributed.collectives import identity
 from meshpass.errors import CompileError
 from meshpass.ir import Op, Value
+from meshpass.ir.attention import ATTENTION_BACKENDS, choosing
 from meshpass.ir.signature import call_arguments, name_arguments, written_arguments
 from meshpass.layout import DistAttr, Partial, Shape, local_shape, typical
 from meshpass.layout.symbolic import is_ragged_size, sizes_in
 from meshpass.ops import Meta, Slot, Step, Trace, UntraceableError, dense_in_order, trace
 from meshpass.ops.own_backward import call_op
+
+_NO_ATTENTION_KERNEL = ("No available kernel", "No viable backend")
 
 
 class NeedsAutogradError(Exception):
@@ -147,9 +150,17 @@ class KernelLowering:
             return None
         metas = [var.tensor for var in operands]
         is_proportional = bool(sizes_in(metas)) and _splits_along_symbolic_dims(op)
+        backward, backends = op.record.backward, op.tags.get(ATTENTION_BACKENDS)
         try:
-            return trace(op.target, args, metas, op.differentiated, self.device, op.record.backward, is_proportional)
-        except UntraceableError:
+            return trace(op.target, args, metas, op.differentiated, self.device, backward, is_proportional, backends)
+        except UntraceableError as error:
+            if backends is not None and any(text in str(error) for text in _NO_ATTENTION_KERNEL):
+                raise CompileError(
+                    f"sdpa_kernel allows only {', '.join(backends) or 'nothing'} for {op}, and torch has no such "
+                    f"kernel for its {metas[0].dtype} operands on {self.device.type}.\n"
+                    "  Allow SDPBackend.MATH too. On a GPU, flash attention needs half precision, as under amp.",
+                    op,
+                ) from None
             return None
 
     def _eager_forward(self, op: Op, args: dict[str, Any], operands: list[Var]) -> list[Var]:
@@ -308,7 +319,8 @@ class _EagerCall:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         assert self.op.target is not None
-        return call_op(self.op.target, self.args, tensors, self.op.record.backward)
+        with choosing(self.op.tags.get(ATTENTION_BACKENDS)):
+            return call_op(self.op.target, self.args, tensors, self.op.record.backward)
 
     def __repr__(self) -> str:
         return self.op.kind

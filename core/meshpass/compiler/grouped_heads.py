@@ -10,6 +10,7 @@ import torch
 
 from meshpass.compiler.complete import complete
 from meshpass.ir import Builder, Op, OpDist, Program, Value
+from meshpass.ir.attention import prefers_flash
 from meshpass.layout import Shape, Shard, equivalent
 from meshpass.ops import Choice, Rule, RuleTable
 
@@ -31,7 +32,7 @@ def _has_grouped_kernel(op: Op, device: torch.device) -> bool:
     if not len(query.shape) == len(op["key"].shape) == len(value.shape) == 4:
         return False
     flash = query.dtype in (torch.float16, torch.bfloat16) and query.shape[-1] == value.shape[-1] <= _LARGEST_FLASH_HEAD
-    return device.type == "cpu" or (flash and op["attn_mask"] is None)
+    return device.type == "cpu" or (flash and op["attn_mask"] is None and prefers_flash(op, device))
 
 
 def _group(program: Program, op: Op, rules: RuleTable) -> bool:

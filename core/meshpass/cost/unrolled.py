@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from meshpass.codegen.calls import Call, Intrinsic, JobOrder
 from meshpass.codegen.emit import final_calls
 from meshpass.hooks import Context
 from meshpass.ir import Exchange, Job, Op, Phase, RankProgram
+from meshpass.ir.attention import ATTENTION_BACKENDS
 
 Positions = NDArray[np.int64]
 
@@ -90,13 +92,19 @@ def unroll(programs: Sequence[RankProgram], device: str, context: Context | None
 
 @contextmanager
 def _as_traced_on(device: str, program: RankProgram) -> Iterator[None]:
-    """A GPU's attention draws its dropout inside the fused kernel. Traced on a CPU, it would keep every score."""
+    """A GPU's attention draws its dropout inside the fused kernel. Traced on a CPU, it would keep every score.
+
+    The CPU's one fused kernel also stands for whichever `sdpa_kernel` has chosen.
+    """
     attentions = program.find("aten.scaled_dot_product_attention") if device != "cpu" else []
-    rates: dict[Op, float] = {op: op["dropout_p"] for op in attentions if op["dropout_p"]}
+    fused = [op for op in attentions if op.tags.get(ATTENTION_BACKENDS, ())[:1] != ("MATH",)]
+    before: dict[Op, tuple[float, dict[str, Any]]] = {op: (op["dropout_p"], op.tags) for op in fused}
     try:
-        for op in rates:
+        for op in before:
             op.set_args(dropout_p=0.0)
+            op.tags = {name: tag for name, tag in op.tags.items() if name != ATTENTION_BACKENDS}
         yield
     finally:
-        for op, rate in rates.items():
+        for op, (rate, tags) in before.items():
             op.set_args(dropout_p=rate)
+            op.tags = tags

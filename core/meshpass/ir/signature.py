@@ -10,6 +10,7 @@ import torch
 
 from meshpass._torch import FakeTensorMode, OpOverload, quiet_fakes, schema, tree_leaves
 from meshpass.errors import CompileError
+from meshpass.ir.attention import ATTENTION_BACKENDS, choosing, with_math
 from meshpass.ir.op import Op, Value, map_values
 from meshpass.ir.shape_cache import ShapeCache
 from meshpass.ir.torch_sizes import TorchSizes
@@ -79,7 +80,8 @@ def run_on(op: Op, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The results of a torch op with these tensors for its operands."""
     assert op.target is not None
     args, kwargs = call_arguments(op.target, op.args_with(tensors))
-    return [leaf for leaf in tree_leaves(op.target(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+    with choosing(with_math(op.tags.get(ATTENTION_BACKENDS))):
+        return [leaf for leaf in tree_leaves(op.target(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
 
 
 def freeze(argument: Any) -> Hashable:
@@ -113,7 +115,7 @@ def typical_arguments(named: Mapping[str, Any]) -> dict[str, Any]:
 def _run_on_fakes(target: OpOverload, named: Mapping[str, Any], key: Hashable) -> list[tuple[Shape, torch.dtype]]:
     sizes = next((TorchSizes(size.symbols) for size in sizes_in(key)), None)
     to_torch = sizes.to_torch if sizes else lambda item: item
-    with sizes.mode if sizes else FakeTensorMode(), quiet_fakes():
+    with sizes.mode if sizes else FakeTensorMode(), quiet_fakes(), choosing(None):
         filled = {
             name: map_values(to_torch(arg), lambda v: torch.empty(to_torch(v.shape), dtype=v.dtype))
             for name, arg in named.items()

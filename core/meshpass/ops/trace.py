@@ -20,6 +20,7 @@ from meshpass._torch import (
     tree_leaves,
 )
 from meshpass.ir import map_values
+from meshpass.ir.attention import Backends, choosing
 from meshpass.ir.record import Backward
 from meshpass.ir.shape_cache import ShapeCache
 from meshpass.ir.signature import call_arguments, freeze, written_arguments
@@ -269,16 +270,18 @@ def trace(
     device: torch.device,
     backward: Backward | None = None,
     is_proportional: bool = False,
+    backends: Backends = None,
 ) -> Trace:
     """The trace of `target`, with tensors like `metas` in the places of the values in `args`. Cached.
 
-    The op `is_proportional` if it could be split along each of its symbolic dims.
+    The op `is_proportional` if it could be split along each of its symbolic dims. Attention is held to `backends`.
     """
     if "device" in args:
         args = {**args, "device": device}
     static = freeze({name: map_values(arg, lambda _: Ellipsis) for name, arg in args.items()})
-    key = (target, static, tuple(metas), differentiated, device, backward, torch.get_default_dtype())
+    key = (target, static, tuple(metas), differentiated, device, backward, torch.get_default_dtype(), backends)
 
+    @choosing(backends)
     def make() -> Trace:
         with suppress(UntraceableError) if is_proportional else nullcontext():
             return Trace(target, args, metas, differentiated, device, backward, is_proportional)

@@ -73,6 +73,7 @@ from meshpass.ir import (
     State,
     Value,
 )
+from meshpass.ir.attention import prefers_flash
 from meshpass.layout import (
     Box,
     DistAttr,
@@ -184,6 +185,7 @@ __all__ = [
     "overlap",
     "per_rank",
     "picked_rows",
+    "prefers_flash",
     "probe_rows",
     "reduce_scatter",
     "reshard",

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import torch
 
-from meshpass.plugin import Builder, Context, DistAttr, Op, Program, Shard, Value
+from meshpass.plugin import Builder, Context, DistAttr, Op, Program, Shard, Value, prefers_flash
 from meshpass_context.attention import distinct_heads, is_regular, kept_heads, square_of, trained_values
 from meshpass_context.axis import AXIS, enter, gathered, leave, mesh_of, numbers, split, with_size
 from meshpass_context.costs import MODES, Sizes, nominal_cluster, seconds
-from meshpass_context.fusing import MASKING
+from meshpass_context.fusing import BACKENDS, MASKING
+from meshpass_context.kernels import is_fused
 from meshpass_context.masks import Mask, as_recipe, with_causality
 from meshpass_context.ops import ATTEND
 
@@ -52,9 +53,9 @@ class FusedRewriter:
         builder = Builder(self._program).before(op, mesh=laid.mesh)
         if not is_regular(op) or 1 in square_of(op):
             return self._by_rows(builder, op, "its shapes broadcast")
-        has_dropout, has_mask = op["dropout_p"] != 0, op["attn_mask"] is not None
-        if has_dropout and (has_mask or self._mode not in ("auto", "heads")):
-            return self._by_rows(builder, op, "it has dropout")
+        needs_own_op, has_mask = self._why_torchs_own(op), op["attn_mask"] is not None
+        if needs_own_op and (has_mask or self._mode not in ("auto", "heads")):
+            return self._by_rows(builder, op, needs_own_op)
         if op["attn_mask"] in self._trained:
             return self._by_rows(builder, op, "its mask is trained")
         if (mask := self._mask(builder, op) if has_mask else Mask()) is None:
@@ -62,12 +63,21 @@ class FusedRewriter:
         # Another axis that splits the heads keeps its ranks' heads where they are.
         parts = math.prod(laid.mesh.size(axis) for axis, shard in laid.shards if axis != AXIS and shard.dim == 1)
         parts = parts if op["query"].shape[1] % parts == 0 else 1
-        mode = "heads" if has_dropout else self._cheapest(op, laid, parts) if self._mode == "auto" else self._mode
+        mode = "heads" if needs_own_op else self._cheapest(op, laid, parts) if self._mode == "auto" else self._mode
         result = _by_heads(builder, op, mask, parts) if mode == "heads" else _by_queries(builder, op, mask, parts, mode)
         op.result.replace_uses(split(builder, result))
         if mode == "heads" and (own := op["query"].shape[1] // parts) % (ranks := laid.mesh.size(AXIS)):
             return f"heads, unevenly: {ranks} ranks share {own}"
         return mode
+
+    def _why_torchs_own(self, op: Op) -> str:
+        """What keeps `attend` from taking its place, if anything. That runs flash attention, or else plain math."""
+        if op["dropout_p"] != 0:
+            return "it has dropout"
+        device, widths = self._context.device, (op["key"].shape[-1], op["value"].shape[-1])
+        allows_math = "MATH" in op.tags.get(BACKENDS, ["MATH"])
+        is_flash = allows_math or is_fused(device, op["query"].tensor_dtype, widths, op["attn_mask"] is not None)
+        return "" if is_flash and prefers_flash(op, device) else "sdpa_kernel asks for another kernel"
 
     def _mask(self, builder: Builder, op: Op) -> Mask | None:
         """Layers share a mask, and so its recipe. That belongs to no layer's region for recompute."""

@@ -17,6 +17,9 @@ from meshpass_context.masks import has_recipe, keeps_square
 aten = torch.ops.aten
 Labels = list[str | None]
 
+BACKENDS = "attention.backends"
+"""The core's tag for what `sdpa_kernel` allows."""
+
 MASKING = "context.masking"
 """Tags a fused op that stands for a spelled-out one, with how that treats a row whose keys are all masked."""
 
@@ -61,6 +64,8 @@ def fuse(program: Program, rules: RuleTable, attention: SpelledOut, trained: Col
     target = aten.scaled_dot_product_attention.default
     fused = builder.create("aten.scaled_dot_product_attention", [result], None, target, **named)
     fused.tags[MASKING] = "filled" if form.fills else "exact"
+    if "MATH" not in (backends := fused.tags.get(BACKENDS, ("MATH",))):  # The model's own ops were just that.
+        fused.tags[BACKENDS] = (*backends, "MATH")
     made = builder.reshape(fused.result, (*scores[-1].shape[:-1], result[0][3]))
     made = builder.reshape(_in_order(builder, made, given, wanted), second.result.shape)
     second.result.replace_uses(builder.cast(made, second.result.tensor_dtype))

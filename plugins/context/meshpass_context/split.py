@@ -17,6 +17,7 @@ from meshpass.plugin import (
     StrategyError,
     Value,
     expected_layouts,
+    prefers_flash,
 )
 from meshpass_context.attention import FUSED, SpelledOut, find_spelled_out, softmaxes, square_of, trained_values
 from meshpass_context.axis import AXIS, gathered, split
@@ -61,7 +62,8 @@ class SplitPositions(PrePass):
         context.decisions[_HAS_FOUND] = True
         if spelled:
             trained = trained_values(program)
-            fused += [op for one in spelled if (op := fuse(program, context.rules, one, trained))]
+            fusible = [one for one in spelled if prefers_flash(one.softmax, context.device)]
+            fused += [op for one in fusible if (op := fuse(program, context.rules, one, trained))]
             program.remove_dead_ops()
             layouts = expected_layouts(program, context.rules)
             spelled = find_spelled_out(program, context.rules, ranks)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshpass.plugin import Op
+from meshpass.plugin import Op, prefers_flash
 from meshpass_unpad.segments import CAUSAL, FULL, Segment
 
 aten = torch.ops.aten
@@ -16,7 +16,10 @@ _LARGEST_FLASH_HEAD, _MASK_ALIGNMENT = 256, 16
 
 
 def has_kernel(attention: Op, device: torch.device) -> bool:
-    """Whether this device attends on such packed rows."""
+    """Whether this device attends on such packed rows, by kernels that `sdpa_kernel` allows."""
+    needed = "FLASH_ATTENTION" if device.type == "cpu" else "EFFICIENT_ATTENTION"  # That is for segments with a mask.
+    if not prefers_flash(attention, device) or needed not in attention.tags.get("attention.backends", [needed]):
+        return False
     dtype, width = attention["query"].tensor_dtype, attention["query"].shape[-1]
     if width != attention["value"].shape[-1] or not dtype.is_floating_point:
         return False

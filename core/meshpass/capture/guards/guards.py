@@ -18,6 +18,7 @@ from meshpass.capture.guards.numbers import is_number
 from meshpass.capture.guards.walk import PLAIN, Walk, token_of
 from meshpass.capture.guards.writes import Results
 from meshpass.capture.placeholders import has_memory
+from meshpass.ir.attention import chosen_backends
 
 
 class Guards:
@@ -128,6 +129,7 @@ class Guards:
         walk.probes["the global forward hooks"] = global_forward_hooks
         walk.probes["the hooks of tensors"] = subject.hooked_tensors
         walk.probes["the default dtype"] = torch.get_default_dtype
+        walk.probes["the choice of sdpa_kernel"] = chosen_backends
         if self.assumptions.reads_flags:
             walk.probes["requires_grad"] = subject.gradient_flags
         return walk

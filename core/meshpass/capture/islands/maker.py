@@ -23,6 +23,7 @@ from meshpass.capture.islands.island import Form, Island, Operand
 from meshpass.capture.paths import UncapturableError
 from meshpass.capture.recording import FunctionCall, Recording, current
 from meshpass.errors import CaptureError, MeshpassError
+from meshpass.ir.attention import choosing, chosen_backends
 from meshpass.ops import Meta
 
 
@@ -204,10 +205,11 @@ def _constant(leaf: Any) -> Any:
 
 def _present_modes(device: torch.device) -> Callable[[ExitStack], object]:
     has_gradients, casts = torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
-    dtype = torch.get_autocast_dtype(device.type)
+    dtype, backends = torch.get_autocast_dtype(device.type), chosen_backends()
     return lambda stack: (
         stack.enter_context(torch.set_grad_enabled(has_gradients)),
         stack.enter_context(torch.autocast(device.type, dtype, casts)),
+        stack.enter_context(choosing(backends)),
     )
 
 
