@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from gpu_check import checks, jobs, parity, preflight
-from gpu_check.cases import Case
+from gpu_check import checks, jobs, parity, preflight, real_models
+from gpu_check.cases import Case, cases_for
 from gpu_check.machine import Cluster
 from gpu_check.stand_ins.graphs import CpuRecorder, _hold, _replay, graphs_on_cpu
 from gpu_check.stand_ins.host_reads import HostReadError, refusing_host_reads
@@ -336,6 +336,24 @@ def test_a_wrong_result_fails_its_case_and_the_rest_go_on(monkeypatch, capfd):
     assert parity.run(Cluster(1, is_rehearsal=True), [""]) == [False, True]
     printed = capfd.readouterr().out
     assert "FAILED    wrong" in printed and "loss 1 is off by" in printed and "x, for want of no" in printed
+
+
+def test_every_plugin_that_a_strategy_can_ask_for_has_a_case():
+    asked = {key for cluster in (Cluster(1), Cluster(4)) for case in cases_for(cluster) for key in case.settings}
+    on_in_every_case = {"overlap", "reshard", "cpu"}
+    assert set(auto.Strategy().registry.sections) - on_in_every_case <= asked
+
+
+@pytest.mark.sweep
+def test_the_real_workloads_as_written_are_the_benchmarks():
+    from real_jobs import WORKLOADS
+
+    assert tuple(WORKLOADS) == real_models.NAMES
+    for name, (make, batch) in WORKLOADS.items():
+        workload, written = real_models.Workload(name, "as written"), batch(0)
+        torch.testing.assert_close(workload.batches(len(written["labels"]), 1)[0], written, rtol=0, atol=0)
+        with torch.device("meta"):
+            assert repr(workload.model()) == repr(make())
 
 
 def test_the_check_names_all_that_a_machine_lacks(monkeypatch, tmp_path):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gpu_check import checks, jobs
-from gpu_check.machine import Cluster, lacking_for_inductor, lacking_plugins
+import torch
+
+from gpu_check import checks, features, jobs, loops, real_models
+from gpu_check.machine import Cluster, lacking_for_float8, lacking_for_inductor, lacking_plugins
 from gpu_check.models import TINY_GPT2, TINY_LLAMA
 
 Settings = dict[str, Any]
@@ -29,6 +31,7 @@ class Case:
     def lacks(self) -> list[str]:
         """The packages, plugins and tools that it needs and this machine has not."""
         tools = lacking_for_inductor() if "inductor" in self.settings else []
+        tools += lacking_for_float8() if "float8" in self.settings else []
         return [name for name in self.packages if find_spec(name) is None] + lacking_plugins(self.settings) + tools
 
 
@@ -54,6 +57,53 @@ def _strategies(ranks: int) -> dict[str, Settings]:
     return found
 
 
+def _of_plugins(cluster: Cluster, sharded: Settings) -> list[Case]:
+    """Where a plugin has other kernels for half precision, it has a case in float64 and one in bfloat16."""
+
+    def plain(title: str, job: jobs.Job, settings: Settings) -> Case:
+        return Case(title, partial(checks.equals_plain, job), settings)
+
+    cases, ranks = list[Case](), cluster.ranks
+    spread = {"mesh": {"dp": -1, "ep": 1 if ranks % 2 else 2}, "expert": {}}
+    for dtype, amp in ("float64", Settings()), ("bfloat16", {"amp": {}}):
+        llama = jobs.language_model(TINY_LLAMA, under_amp=bool(amp))
+        # A GPU attends on packed rows only in half precision.
+        packed = replace(jobs.padded(llama), waits=True, shows="attend_forward" if amp else "live(")
+        cases += [
+            plain(f"expert in {dtype}", jobs.experts(bool(amp)), {**spread, **amp}),
+            plain(f"unpad in {dtype}", packed, {"unpad": {}, **amp}),
+            plain(f"fusion in {dtype}", replace(llama, shows="summed_loss"), {"fusion": {"block_rows": 32}, **amp}),
+        ]
+        for mode in ("heads", "gather", "ring") * (ranks % 2 == 0):
+            split = {"mesh": {"dp": -1, "cp": 2}, "context": {"mode": mode}, **amp}
+            cases.append(plain(f"context by {mode} in {dtype}", replace(llama, waits=True), split))
+    adam = partial(torch.optim.AdamW, eps=1e-3)
+    on_host = {**sharded, "offload": {"optimizer": "host"}}
+    early = {"offload": {"optimizer": "host", "part_size": 2**14}, "amp": {"level": "o2"}}
+    tuned = {"planner": {"tune": True, "tune_candidates": 2, "tune_steps": 1, "cluster": "h100"}}
+    cases += [
+        Case("ema", features.averages, {**sharded, "ema": {"decay": 0.7}}),
+        plain("offload in float64", replace(jobs.language_model(TINY_LLAMA), optimizer=adam, waits=True), on_host),
+        plain("offload of masters during backward", replace(jobs.language_model(TINY_LLAMA, True), waits=True), early),
+        Case("float8", features.in_float8, {**sharded, "amp": {}, "float8": {}}),
+        Case("float8 by rows", features.in_float8, {"amp": {}, "float8": {"recipe": "rowwise"}}),
+        Case("sdpa_kernel", features.follows_sdpa_kernel, {"amp": {}}),
+        Case("CUDA graphs, memory of three shapes", features.shapes_share_memory, {"cuda_graphs": True}),
+        Case("planner, a candidate out of memory", features.outlives_a_candidate, tuned),
+    ]
+    return cases
+
+
+def _of_other_loops(cluster: Cluster) -> list[Case]:
+    """The two trainers give each rank the GPU of its number, so their ranks cannot share one."""
+    sharded = {"sharding": {"stage": 3}} if cluster.ranks > 1 else {}
+    trainers = [
+        Case("transformers' Trainer", loops.trainer, sharded, ("transformers", "meshpass_transformers")),
+        Case("Lightning", loops.under_lightning, sharded, ("lightning", "meshpass_lightning")),
+    ]
+    return [Case("auto.parallelize", loops.own_loop, sharded), *trainers * (not cluster.shares_gpus)]
+
+
 def cases_for(cluster: Cluster) -> list[Case]:
     """Every case that so many ranks allow."""
     strategies = _strategies(cluster.ranks)
@@ -77,11 +127,16 @@ def cases_for(cluster: Cluster) -> list[Case]:
         *[Case("CUDA graphs, sharded", checks.replays, sharded)] * bool(sharded),
         Case("CUDA graphs, attention dropout in bfloat16", checks.replays_fused_dropout, {"amp": {}}),
     ]
+    cases += _of_plugins(cluster, sharded)
     if not cluster.shares_gpus:
+        for name in real_models.NAMES:
+            spread = {"mesh": {"dp": -1, "ep": 2}, "expert": {}} if name == "experts" and cluster.ranks % 2 == 0 else {}
+            cases.append(Case(f"real workload {name}", partial(checks.real_workload, name), spread, ("transformers",)))
         for name in ("gpt2", "llama", "bert", "t5", "vit", "resnet"):
             cases.append(Case(f"transformers' {name}", partial(checks.family, name), packages=("transformers",)))
     if not cluster.shares_gpus and not cluster.is_rehearsal:  # The stand-ins cannot see into compiled kernels.
         in_float32 = partial(checks.equals_plain, jobs.language_model(TINY_LLAMA, in_float32=True))
         cases.append(Case("Inductor", in_float32, {"inductor": {}}))
         cases.append(Case("Inductor and CUDA graphs", checks.replays, {"inductor": {}}))
-    return cases
+        cases.append(Case("Inductor with max_autotune", in_float32, {"inductor": {"options": {"max_autotune": True}}}))
+    return cases + _of_other_loops(cluster)  # They come last, since the trainers change the process's state.

@@ -16,6 +16,7 @@ from gpu_check.jobs import SAMPLES, Job, language_model, plainly, require_close,
 from gpu_check.machine import Cluster
 from gpu_check.models import TINY_GPT2, LanguageModel, token_batch
 from gpu_check.preflight import CHECKOUT
+from gpu_check.real_models import Workload
 from meshpass import auto
 from meshpass.distributed import current_world
 from meshpass.distributed.collectives import Group
@@ -40,6 +41,18 @@ def family(name: str, cluster: Cluster, strategy: Settings, path: Path) -> None:
     """The same for one of the test suite's tiny transformers models. Some compute parts in float32."""
     models = runpy.run_path(str(CHECKOUT / "tests" / "tiny_models.py"))
     job = Job(lambda: models["job"](name)()[0], models["batches"](name, SAMPLES), models["TOLERANCE"][name])
+    equals_plain(job, cluster, strategy, path)
+
+
+def real_workload(name: str, cluster: Cluster, strategy: Settings, path: Path) -> None:
+    """The same for a real workload, under the plugins that are on once installed. Convolutions in float32 use TF32."""
+    workload = Workload(name, "tiny" if cluster.is_rehearsal else "as written")
+    dtype = torch.float64 if name == "resnet" else torch.float32
+    batches = [
+        {key: tensor.to(dtype) if tensor.is_floating_point() else tensor for key, tensor in batch.items()}
+        for batch in workload.batches(SAMPLES, 3)
+    ]
+    job = Job(lambda: workload.model().to(dtype), batches, 1e-3, rate=0.01, waits=True)
     equals_plain(job, cluster, strategy, path)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpu_check.machine import Cluster
-from gpu_check.models import LanguageModel, Shape, token_batch
+from gpu_check.models import LanguageModel, Mixture, Shape, token_batch
 from meshpass import auto
 from meshpass._torch import tree_flatten, tree_leaves, tree_unflatten
 
@@ -27,18 +28,26 @@ _SETTLING_STEPS = 2
 
 @dataclass(frozen=True)
 class Job:
-    """A model that returns its loss. `tolerance` is relative to the size of each tensor that is compared."""
+    """A model that returns its loss. `tolerance` is relative to the size of each tensor that is compared.
+
+    Attributes:
+        waits: the host has to read from the device in each step, so that is no fault.
+        shows: text that the generated code must have, lest a plugin pass by doing nothing.
+    """
 
     make_model: Callable[[], nn.Module]
     batches: Sequence[Any]
     tolerance: float = 1e-9
     rate: float = 0.05
+    optimizer: Callable[..., torch.optim.Optimizer] = partial(torch.optim.SGD, momentum=0.9)  # noqa: RUF009
+    waits: bool = False
+    shows: str = ""
 
     def start(self) -> tuple[nn.Module, torch.optim.Optimizer, Any]:
         """The model on the host, SGD, which would not hide a gradient's scale, and a falling learning rate."""
         torch.manual_seed(0)
         model = self.make_model()
-        optimizer = torch.optim.SGD(model.parameters(), self.rate, momentum=0.9)
+        optimizer = self.optimizer(model.parameters(), self.rate)
         return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 
 
@@ -47,6 +56,33 @@ def language_model(shape: Shape, under_amp: bool = False, in_float32: bool = Fal
     dtype = torch.float32 if under_amp or in_float32 else torch.float64
     batches = [token_batch(shape, SAMPLES, seed) for seed in range(4)]
     return Job(lambda: LanguageModel(shape).to(dtype), batches, 5e-2 if under_amp else 1e-3 if in_float32 else 1e-9)
+
+
+def padded(job: Job) -> Job:
+    """A language model's job on rows of many lengths, whose first tokens have no label."""
+
+    def with_mask(tokens: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        places = torch.arange(tokens.shape[1])
+        is_real = places < torch.arange(len(tokens))[:, None] + 5
+        return tokens, labels.masked_fill(~is_real | (places < 2), -100), is_real
+
+    return replace(job, batches=[with_mask(*batch) for batch in job.batches])
+
+
+class _Experts(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.mixture = nn.Linear(32, 32), Mixture(32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.mse_loss(self.mixture(self.first(x).flatten(0, 1)), x.flatten(0, 1))
+
+
+def experts(under_amp: bool) -> Job:
+    """A loop over experts, which becomes grouped products."""
+    dtype = torch.float32 if under_amp else torch.float64
+    inputs = torch.randn(4, SAMPLES, 8, 32, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    return Job(lambda: _Experts().to(dtype), [(x,) for x in inputs], 5e-2 if under_amp else 1e-9, waits=True)
 
 
 class _Convolutional(nn.Module):
@@ -92,12 +128,15 @@ def with_meshpass(job: Job, cluster: Cluster, strategy: Mapping[str, Any]) -> Re
     for step, batch in enumerate(job.batches):
         given = _mapped(batch, torch.clone if cluster.is_rehearsal else Tensor.pin_memory)
         shapes.append([tensor.shape for tensor in tree_leaves(given)])
-        with cluster.refusing_waits(optimizer) if shapes.count(shapes[-1]) > _SETTLING_STEPS else nullcontext():
+        is_settled = shapes.count(shapes[-1]) > _SETTLING_STEPS and not job.waits
+        with cluster.refusing_waits(optimizer) if is_settled else nullcontext():
             record[f"loss {step}"] = engine.step(given)
         _mapped(given, Tensor.zero_)
         record[f"gradient norm {step}"] = engine.logs["grad_norm"]
     if (found := record["loss 0"].device) != cluster.device:
         raise AssertionError(f"The Engine ran on {found}, not on {cluster.device}.")
+    if job.shows and job.shows not in engine.plan(job.batches[-1]).source(0):
+        raise AssertionError(f"The generated code has no {job.shows!r}.")
     return record | engine.state_dict()
 
 

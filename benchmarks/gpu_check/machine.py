@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import platform
 import shutil
@@ -72,6 +73,17 @@ class Cluster:
                 stack.callback(torch.cuda.set_sync_debug_mode, "default")
             yield
 
+    def forget_peak(self) -> None:
+        """Give back what nothing uses, and start `peak_bytes` anew."""
+        gc.collect()
+        if not self.is_rehearsal:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+    def peak_bytes(self) -> int:
+        """The most that torch has reserved on this rank's GPU. A rehearsal measures nothing."""
+        return 0 if self.is_rehearsal else torch.cuda.max_memory_reserved()
+
     def synchronize(self) -> None:
         """Wait for this rank's device, and for the other ranks."""
         if not self.is_rehearsal:
@@ -113,6 +125,11 @@ def lacking_for_inductor() -> list[str]:
         "Python.h": Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists(),
     }
     return [name for name, is_there in found.items() if not is_there]
+
+
+def lacking_for_float8() -> list[str]:
+    """GPUs before Ada and Hopper have no float8 products. A CPU emulates them."""
+    return ["a GPU with float8"] * (torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9))
 
 
 def lacking_plugins(settings: dict[str, Any]) -> list[str]:

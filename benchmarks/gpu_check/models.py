@@ -49,13 +49,13 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, shape.hidden, bias), nn.Linear(shape.hidden, width, bias)
         self.gate = nn.Linear(width, shape.hidden, bias) if self.is_llama else None
 
-    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
+    def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None) -> Tensor:
         h = self.attn_norm(x)
         q, k, v = (proj(h).unflatten(-1, (-1, self.head_size)).transpose(1, 2) for proj in (self.q, self.k, self.v))
         if self.is_llama:
             q, k = _rotated(q, turns), _rotated(k, turns)
         dropout = self.dropout * self.training
-        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=self.is_llama)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=self.is_llama)
         x = x + F.dropout(self.o(mixed.transpose(1, 2).flatten(2)), dropout)
         h = self.mlp_norm(x)
         h = F.gelu(self.up(h), approximate="tanh") if self.gate is None else F.silu(self.gate(h)) * self.up(h)
@@ -81,12 +81,14 @@ class LanguageModel(nn.Module):
             if parameter.ndim == 2:
                 nn.init.normal_(parameter, std=0.02)
 
-    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
-        x, length = self.embed(tokens), tokens.shape[1]
+    def forward(self, tokens: Tensor, labels: Tensor, is_real: Tensor | None = None) -> Tensor:
+        x, length, mask = self.embed(tokens), tokens.shape[1], None
+        if is_real is not None:
+            mask = is_real[:, None, None] & is_real.new_ones(length, length).tril()
         if self.positions is not None:
             x = x + self.positions(torch.arange(length, device=tokens.device))
         for block in self.blocks:
-            x = block(x, self.turns[:, :length])
+            x = block(x, self.turns[:, :length], mask)
         return F.cross_entropy(F.linear(self.norm(x), self.embed.weight).flatten(0, 1), labels.flatten())
 
     def flops_per_token(self) -> int:
@@ -117,5 +119,5 @@ class Mixture(nn.Module):
         mixed = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
             token, slot = torch.where(chosen == number)
-            mixed.index_add_(0, token, expert(x[token]) * weights[token, slot, None])
+            mixed.index_add_(0, token, (expert(x[token]) * weights[token, slot, None]).to(x.dtype))
         return x + mixed
