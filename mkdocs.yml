@@ -45,6 +45,7 @@ nav:
       - plugins/overlap.md
       - plugins/cpu.md
       - plugins/cuda.md
+      - plugins/offload.md
       - plugins/ema.md
       - plugins/transformers.md
       - plugins/lightning.md

@@ -184,6 +184,12 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def owns_memory(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor shares its memory."""
+    storage = tensor.untyped_storage()  # This object is the other user.
+    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2)
+
+
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor over the same memory that does not keep it allocated."""
     held = tensor.untyped_storage()

@@ -7,14 +7,16 @@ import torch
 import typer
 
 from random_jobs import draw, judge
+from random_jobs.offloaded import draw_offloaded, judge_offloaded
 from random_jobs.padded import draw_padded, judge_padded
 from random_jobs.user import draw_script, judge_script
 
 
-def main(seeds: list[str], real: bool = False, user: bool = False, padded: bool = False):
+def main(seeds: list[str], real: bool = False, user: bool = False, padded: bool = False, offload: bool = False):
     """Judge the jobs of SEEDS, each a number or START:STOP, on simulated or real ranks. Exits with 1 on a fault.
 
     With --user, a job is a script that acts between its steps. With --padded, it has padded rows and attention.
+    With --offload, it is the seed's usual job under that plugin.
     """
     torch.set_num_threads(1)
     numbers = []
@@ -23,6 +25,7 @@ def main(seeds: list[str], real: bool = False, user: bool = False, padded: bool 
         numbers += range(int(start), int(stop or int(start) + 1))
     counts = Counter()
     drawer, judger = (draw_script, judge_script) if user else (draw_padded, judge_padded) if padded else (draw, judge)
+    drawer, judger = (draw_offloaded, judge_offloaded) if offload else (drawer, judger)
     for seed in numbers:
         job = drawer(seed)
         if len(numbers) == 1:

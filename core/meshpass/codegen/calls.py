@@ -51,6 +51,7 @@ class Intrinsic(StrEnum):
     TAKE = "rt.take"
     TOTAL = "rt.total"
     UPDATE = "rt.update"
+    UPDATE_EARLY = "rt.update_early"
     UPDATED = "rt.updated"
     WAIT_AFTER_JOB = "rt.wait_after_job"
     WITH_STRIDES = "rt.with_strides"

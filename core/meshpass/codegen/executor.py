@@ -72,6 +72,16 @@ class Checks(Protocol):
         """Which of the parameters are updated, or None for no update at all."""
 
 
+class EarlyUpdates(Protocol):
+    """Updates some of the parameters while the step goes on."""
+
+    def start_early(self, names: Sequence[str], gradients: Sequence[torch.Tensor]) -> bool:
+        """False, with nothing changed, if they have to wait for the rest."""
+
+    def wait(self) -> None:
+        """Return when none is under way."""
+
+
 class Runtime:
     """One rank's side of one engine. Generated code calls its methods, in set-up or in a job."""
 
@@ -82,6 +92,8 @@ class Runtime:
         self.world, self.device, self.seed, self._optimizer_step = world, world.device, seed, update
         self.checks: Checks | None = None
         self.agreement: Callable[[], bool] | None = None
+        self.early: EarlyUpdates | None = None
+        self._put_off: dict[str, torch.Tensor] = {}
         self.steps = 0
         self.first_micro = 0
         self.states: Mapping[str, torch.Tensor] = {}
@@ -107,8 +119,16 @@ class Runtime:
         """
         return self.agreement is None or self.agreement()
 
+    def update_early(self, names: Sequence[str], gradients: Sequence[torch.Tensor]) -> None:
+        """Start on parameters that the step reads no more, or else leave them to `update`, which has to follow."""
+        may_start = self.early is not None and self.checks is None and self.is_wanted()
+        if not (may_start and self.early and self.early.start_early(names, gradients)):
+            self._put_off.update(zip(names, gradients, strict=True))
+
     def update(self, names: Sequence[str], gradients: Sequence[torch.Tensor], *flags: Any) -> None:
         """The optimizer's step, as far as the ranks and the checks allow."""
+        if self._put_off:
+            names, gradients, self._put_off = (*self._put_off, *names), [*self._put_off.values(), *gradients], {}
         if not self.is_wanted():
             return
         if self.checks is not None:
@@ -127,6 +147,9 @@ class Runtime:
         if self._users_random_state is not None:
             self._generator.set_state(self._users_random_state)
             self._users_random_state = None
+        self._put_off = {}
+        if self.early is not None:
+            self.early.wait()
         return outputs
 
     # Set-up.

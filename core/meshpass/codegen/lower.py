@@ -189,7 +189,12 @@ class _Lowering:
             raise CompileError("The update is given a computed value.\n  It changes states in place; pass those.")
         gradients = [self._owned(op, value) for value in op["gradients"]]
         scale, skip = (op[name] and self.var(op[name], op) for name in ("scale", "skip"))
-        self.emit(op, Intrinsic.UPDATE, [op["names"], gradients, scale, skip], [], True)
+        if not op.tags.get("update.early"):
+            self.emit(op, Intrinsic.UPDATE, [op["names"], gradients, scale, skip], [], True)
+        elif scale is None and skip is None:
+            self.emit(op, Intrinsic.UPDATE_EARLY, [op["names"], gradients], [], True)
+        else:
+            raise CompileError("An early update has a scale or a skip.\n  Leave such parameters to the last one.")
         return [
             self.emit(None, Intrinsic.UPDATED, [p.name], self.dense(p, Memory(borrowed=True))) for p in op["parameters"]
         ]

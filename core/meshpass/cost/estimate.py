@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from meshpass.compiler import Compiled
 from meshpass.compiler.garbage import collector_paused
 from meshpass.cost.cluster import Cluster
-from meshpass.cost.kinds import KINDS
+from meshpass.cost.kinds import KINDS, local_bytes
 from meshpass.cost.memory import memory_over_step
 from meshpass.cost.optimizer import OptimizerCost
 from meshpass.cost.timeline import Timeline, play
+from meshpass.cost.units import size
 from meshpass.cost.unrolled import unroll
+from meshpass.hooks import home_for
 from meshpass.ir import RankProgram
 
 
@@ -61,6 +63,13 @@ def estimate(compiled: Compiled, cluster: Cluster, optimizer: torch.optim.Optimi
     if update is None:
         update = OptimizerCost()
         notes.append(f"{type(optimizer).__name__} could not be tried on a small tensor, so it is counted as Adam.")
+    home = home_for(compiled.context.strategy, torch.device(cluster.device)) if compiled.context else None
+    update = update.housed(home, optimizer)
+    if update.home and (most := max(_bytes_at_home(one.program, update) for one in compiled.segments[-1].classes)):
+        notes.append(
+            f"Up to {size(most)} of a rank's optimizer state and master weights are offloaded. "
+            "The estimate leaves out that memory, and the time to fetch it."
+        )
     programs = [{rank: one.program for one in segment.classes for rank in one.ranks} for segment in compiled.segments]
     classes: dict[tuple[RankProgram, ...], list[int]] = defaultdict(list)
     for rank in sorted(programs[0]):
@@ -86,3 +95,8 @@ def estimate(compiled: Compiled, cluster: Cluster, optimizer: torch.optim.Optimi
         )
     seconds, peak = max(one.seconds for one in estimates), max(one.peak_bytes for one in estimates)
     return Estimate(cluster, seconds, peak, estimates, notes)
+
+
+def _bytes_at_home(program: RankProgram, optimizer: OptimizerCost) -> int:
+    masters = sum(local_bytes(program.states[name].value, program.rank) for name in optimizer.masters_at_home(program))
+    return masters + sum(optimizer.state_bytes(update, program.rank) for update in program.find("update"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from meshpass.ir import COLLECTIVES, Op, Phase, RankProgram, Role, State, Value
 from meshpass.layout import Shape, typical
@@ -55,7 +55,7 @@ class Kinds:
         return "gradients" if gradients or is_late else "activations"
 
 
-def state_bytes(program: RankProgram) -> Iterator[tuple[str, int]]:
+def state_bytes(program: RankProgram, without: Collection[str] = ()) -> Iterator[tuple[str, int]]:
     """The kind and size of each state that has memory of its own. A master weight counts as the optimizer's."""
     rank = program.rank
     updated = {value for op in program.find("update") for value in op["parameters"]}
@@ -64,7 +64,7 @@ def state_bytes(program: RankProgram) -> Iterator[tuple[str, int]]:
         copies[state.source or state.name].append(state)
     for group in copies.values():
         for state in group:
-            if not any(_lies_inside(state.value, other.value, rank) for other in group):
+            if state.name not in without and not any(_lies_inside(state.value, other.value, rank) for other in group):
                 is_master = state.value in updated and any(other.value.dtype != state.value.dtype for other in group)
                 yield "optimizer" if is_master else "parameters", local_bytes(state.value, rank)
 

@@ -38,9 +38,9 @@ def memory_over_step(segments: Sequence[Unrolled], optimizer: OptimizerCost, clu
     end = segments[-1].stop
     changes = np.zeros((len(KINDS), end + 1), np.int64)
     program = segments[-1].program
-    for kind, nbytes in state_bytes(program):
+    for kind, nbytes in state_bytes(program, optimizer.masters_at_home(program)):
         changes[KINDS.index(kind), 0] += nbytes
-    for update in program.find("update"):
+    for update in program.find("update") if optimizer.home is None else ():
         changes[KINDS.index("optimizer"), 0] += optimizer.state_bytes(update, program.rank)
     for segment in segments:
         blocks = _Blocks(segment, optimizer, cluster)
@@ -94,6 +94,7 @@ class _Blocks:
         self._accumulations = {op["key"]: op for op in segment.program.find("accumulate")}
         self._held: dict[Var, list[_Block]] = {}
         self._arriving: dict[Call, list[list[_Block]]] = {}
+        early: list[list[_Block]] = []
         for call in segment.calls:
             read = call.read
             for var in read:
@@ -111,13 +112,28 @@ class _Blocks:
             elif call.function in ACCUMULATIONS:
                 self._accumulate(call, read)
             elif call.function == Intrinsic.UPDATE:
-                self._new("optimizer", optimizer.scratch_bytes(call.op, self._rank, cluster), call)
+                self._new("optimizer", optimizer.scratch_bytes(call.op, segment.program, cluster), call)
+                self._finish(early, call)
+            elif call.function == Intrinsic.UPDATE_EARLY:
+                early.append([block for var in read for block in self._held.get(var, ())])
+                if optimizer.in_parts:  # Each may still be under way when the next starts.
+                    early[-1].append(
+                        self._new("optimizer", optimizer.scratch_bytes(call.op, segment.program, cluster), call)
+                    )
+                    self._finish(early[-2:-1], call)
+                    del early[:-1]
             else:
                 self._compute(call, call.op, read)
 
     def _new(self, kind: str, nbytes: int, maker: Call) -> _Block:
         self.passing.append(block := _Block(kind, nbytes, maker))
         return block
+
+    @staticmethod
+    def _finish(updates: list[list[_Block]], call: Call) -> None:
+        """Keep the gradients and temporaries of early updates until `call`."""
+        for block in (block for blocks in updates for block in blocks):
+            block.readers.append(call)
 
     def _set_up(self, call: Call) -> None:
         if call.function not in (Intrinsic.STATE, Intrinsic.UPDATED):

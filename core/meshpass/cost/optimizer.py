@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from meshpass._torch import TorchDispatchMode, tree_leaves
 from meshpass.cost.cluster import Cluster
-from meshpass.ir import Op
+from meshpass.hooks import StateHome, masters_of, steps_in_parts
+from meshpass.ir import Op, RankProgram
 
 _PROBE_SHAPE = (64, 64)
 _PYTHON_CALLS = 4
@@ -27,6 +28,8 @@ class OptimizerCost:
         state: those that it keeps.
         passes: those that an update reads or writes.
         calls: kernels for one parameter, where they are not batched.
+        home: where the state and the master weights lie, if not in the device's memory.
+        in_parts: it can update some of the parameters at a time.
     """
 
     state: float = 2
@@ -34,6 +37,17 @@ class OptimizerCost:
     calls: int = 1
     fused: bool = True
     foreach: bool | None = None
+    home: StateHome | None = None
+    in_parts: bool = True
+
+    def housed(self, home: StateHome | None, optimizer: torch.optim.Optimizer | None) -> OptimizerCost:
+        """The cost with the state in a plugin's home."""
+        members = getattr(optimizer, "members", [optimizer]) if optimizer else ()
+        return replace(self, home=home if home and home.is_apart else None, in_parts=all(map(steps_in_parts, members)))
+
+    def masters_at_home(self, program: RankProgram) -> set[str]:
+        """The program's states that take none of the device's memory."""
+        return masters_of(program) if self.home else set()
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer | None) -> OptimizerCost | None:
@@ -72,13 +86,18 @@ class OptimizerCost:
         """What the optimizer keeps for a rank's parameters. Float16 ones are updated in float32."""
         return round(self.state * sum(_sizes(update, rank)))
 
-    def scratch_bytes(self, update: Op, rank: int, cluster: Cluster) -> int:
-        """The temporaries of an update, such as Adam's denominator, and the widened copies of float16 tensors."""
-        sizes = _sizes(update, rank)
-        widened = 2 * sum(n for n, v in zip(sizes, update["parameters"], strict=True) if v.dtype is torch.float16)
+    def scratch_bytes(self, update: Op, program: RankProgram, cluster: Cluster) -> int:
+        """An update's temporaries, such as Adam's denominator, widened float16 tensors and state that is fetched."""
+        sizes = _sizes(update, program.rank)
+        everything = [size for op in program.find("update") for size in _sizes(op, program.rank)]
+        at_a_time = sum(sizes if self.in_parts else everything)
+        if self.home and self.in_parts:
+            at_a_time = min(at_a_time, self.home.part_bytes(sum(everything)) + max(sizes, default=0))
+        narrow = sum(n for n, v in zip(sizes, update["parameters"], strict=True) if v.dtype is torch.float16)
+        held = 2 * min(narrow, at_a_time) + round(self.state * at_a_time) * bool(self.home and cluster.device != "cpu")
         if self.fused or self.state < 2:
-            return widened
-        return widened + (sum(sizes) if self._is_batched(cluster) else 2 * max(sizes, default=0))
+            return held
+        return held + (at_a_time if self._is_batched(cluster) else 2 * max(sizes, default=0))
 
     def seconds(self, update: Op, rank: int, cluster: Cluster) -> tuple[float, float]:
         """The host's time and the device's."""

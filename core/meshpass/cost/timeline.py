@@ -152,7 +152,7 @@ class _Player:
                 stretch.starts = self._traffic(op, rank)
             elif call.function in (Intrinsic.WAIT, Intrinsic.WAIT_AFTER_JOB):
                 stretch.awaits, stretch.after_job = call.args[0].call.op, call.function != Intrinsic.WAIT
-            elif call.function == Intrinsic.UPDATE:
+            elif call.function in (Intrinsic.UPDATE, Intrinsic.UPDATE_EARLY):
                 host, device = self._optimizer.seconds(op, rank, cluster)
                 stretch.host, stretch.device = stretch.host + host, stretch.device + device
             else:

@@ -22,6 +22,8 @@ from meshpass.errors import StrategyError
 from meshpass.hooks.registry import tool
 from meshpass.ir import COLLECTIVES, COMMUNICATION, Op, Phase, Program, RankProgram
 from meshpass.layout import ProcessMesh
+from meshpass.state.optimizer import why_one_step
+from meshpass.state.several import members_of
 
 
 class Plan:
@@ -157,10 +159,18 @@ class Plan:
             *(("communication", line) for line in self._communication() or ["none"]),
             *(("gathered for", f"{op.args.get('call', op.kind)} {op.origin}") for op in self.gathering[:20]),
             *(("no rule", line) for line in self._without_rule()),
-            *(("note", line) for line in compiled.notes),
+            *(("note", line) for line in (*compiled.notes, *self._why_updates_wait())),
         ]
         shown = [label if i == 0 or label != rows[i - 1][0] else "" for i, (label, _) in enumerate(rows)]
         return "\n".join(f"{label:<14} {text}" for label, (_, text) in zip(shown, rows, strict=True))
+
+    def _why_updates_wait(self) -> list[str]:
+        """The programs do not depend on this, since a hook may come at any time and on one rank only."""
+        updates = (op for one in self._segments[-1].classes for op in one.program.find("update"))
+        if self._optimizer is None or not any(op.tags.get("update.early") for op in updates):
+            return []
+        reasons = filter(None, map(why_one_step, members_of(self._optimizer)))
+        return [f"the early updates wait for the end of backward, because {reason}" for reason in reasons]
 
     def _most_held(self) -> int:
         return max(

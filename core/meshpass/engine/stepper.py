@@ -39,7 +39,7 @@ from meshpass.engine.resolution import InForce, resolve_together
 from meshpass.engine.running import RunningPlan
 from meshpass.engine.timing import median_seconds, scratch_store
 from meshpass.errors import BatchError, MeshpassError, MeshpassWarning, RankError, StrategyError
-from meshpass.hooks import BATCH_AXIS, Strategy, chosen_backend
+from meshpass.hooks import BATCH_AXIS, Strategy, chosen_backend, home_for
 from meshpass.ir.shape_cache import age_shape_caches
 from meshpass.layout import ProcessMesh
 from meshpass.state.followers import Followers
@@ -78,6 +78,7 @@ class Stepper:
         self._torch_optimizer = self._optimizer.optimizer if self._optimizer else None
         self.followers = Followers(store, view, in_force.strategy)
         self.runtime = runtime_for(in_force.strategy, self._world, seed, self._updater())
+        self.runtime.early = store.optimizer.use_home(home_for(in_force.strategy, self._world.device))
         self.claim: Callable[[], None] = lambda: None
         self._is_trial, self._revision = is_trial, view.revision
         self._glance, self._left_out = Glance(), LeftOut()

@@ -2,6 +2,7 @@
 
 from meshpass.hooks.backend import CodeBackend, chosen_backend
 from meshpass.hooks.followers import WeightFollower
+from meshpass.hooks.homes import StateHome, home_for, masters_of, steps_in_parts
 from meshpass.hooks.passes import Context, Pass, PostPass, PrePass, order_passes
 from meshpass.hooks.points import POINTS
 from meshpass.hooks.registry import PluginInfo, Registry, only_plugins
@@ -25,13 +26,17 @@ __all__ = [
     "Registry",
     "ReshardFunction",
     "Section",
+    "StateHome",
     "Strategy",
     "WeightFollower",
     "chosen_backend",
     "data_axes_of",
+    "home_for",
     "hookimpl",
     "hookspec",
+    "masters_of",
     "only_plugins",
     "order_passes",
     "records_of",
+    "steps_in_parts",
 ]

@@ -19,7 +19,10 @@ POINTS: dict[str, dict[str, str]] = {
         "layouts final": "Weights, gradients and optimizer state lie where they will stay.",
         "transfers placed": "Every value that changes stages has its reshard.",
     },
-    "post": {"schedule fixed": "Every op has its job, and the jobs have their order."},
+    "post": {
+        "schedule fixed": "Every op has its job, and the jobs have their order.",
+        "collectives placed": "Collectives have their buckets, and stand where they start.",
+    },
 }
 """For each phase, its points in order, with what holds from each on."""
 
@@ -35,6 +38,6 @@ RELEASED_PASSES = {
     "sharding": ("activations chosen", "layouts final"),
     "pipeline.transfers": ("layouts final", "transfers placed"),
     "pipeline.schedule": ("", "schedule fixed"),
-    "overlap": ("schedule fixed", ""),
+    "overlap": ("schedule fixed", "collectives placed"),
 }
 """The points after and before which these passes stand, for versions of their plugins that name no points."""

@@ -58,6 +58,10 @@ class Hooks:
         """Return `WeightFollower` objects, each of which keeps a second version of the weights."""
 
     @hookspec
+    def meshpass_state_homes(self, strategy: Any, device: Any) -> Iterable[Any] | None:
+        """Return a `StateHome`, which keeps the optimizer's state and master weights. One may be on."""
+
+    @hookspec
     def meshpass_data_axes(self, strategy: Any) -> Iterable[str] | None:
         """Return the names of mesh axes that the batch is split over, besides `dp`."""
 

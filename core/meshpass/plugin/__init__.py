@@ -1,6 +1,7 @@
 """What a plugin imports. docs/plugins.md describes the hooks, and docs/architecture.md the program."""
 
 from meshpass.capture import current_mesh, reshard, shard_tensor
+from meshpass.capture.paths import CHECK
 from meshpass.capture.regions import (
     all_gather,
     all_reduce,
@@ -51,6 +52,7 @@ from meshpass.hooks import (
     RankBuilder,
     ReshardFunction,
     Section,
+    StateHome,
     Strategy,
     WeightFollower,
     hookimpl,
@@ -100,6 +102,7 @@ largest_piece = largest_shard
 
 __all__ = [
     "BATCH_AXIS",
+    "CHECK",
     "COLLECTIVES",
     "COMMUNICATION",
     "POINTS",
@@ -152,6 +155,7 @@ __all__ = [
     "Sketch",
     "Split",
     "State",
+    "StateHome",
     "Strategy",
     "StrategyError",
     "StrategyOption",

@@ -1,6 +1,15 @@
 """What a plugin that tunes for a device imports: kernel calls, kernel passes and runtimes."""
 
-from meshpass._torch import OpOverload, is_composite, onednn_linear, tree_flatten, tree_leaves, tree_unflatten, unowned
+from meshpass._torch import (
+    OpOverload,
+    is_composite,
+    onednn_linear,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+    unowned,
+    without_subclasses,
+)
 from meshpass.codegen.calls import Call, Intrinsic, Memory, Var, map_leaves, takes_product
 from meshpass.codegen.emit import Code
 from meshpass.codegen.executor import Runner, Runtime, Update
@@ -37,4 +46,5 @@ __all__ = [
     "tree_leaves",
     "tree_unflatten",
     "unowned",
+    "without_subclasses",
 ]

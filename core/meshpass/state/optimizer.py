@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn, optim
 
-from meshpass._torch import foreach_mul, without_subclasses
+from meshpass._torch import foreach_mul, steps_unobserved, without_subclasses
 from meshpass.capture.placeholders import Placeholder, seal, unseal
 from meshpass.errors import StrategyError
+from meshpass.hooks import steps_in_parts
 from meshpass.state.fused_adam import FusedAdam
+from meshpass.state.housing import Housing
 from meshpass.state.optimizer_kinds import (
     can_skip,
+    entries_kept,
     fuse_where_open,
     is_elementwise,
     is_per_parameter,
@@ -35,6 +38,13 @@ Around = Callable[[dict[str, torch.Tensor | None], Callable[[], object], Callabl
 """Given the gradients by name, calls the optimizer's step, with functions that start and end the update itself."""
 
 
+def why_one_step(optimizer: optim.Optimizer) -> str | None:
+    """Why its `step` must be called once with all the gradients, if it must."""
+    if not steps_in_parts(optimizer):
+        return f"{type(optimizer).__name__} has a step of its own, which may need all the gradients at once"
+    return None if steps_unobserved(optimizer) else "the optimizer has hooks, which must see one whole step"
+
+
 class _Updated(NamedTuple):
     """The shards that an update is for. Those with no elements are left out, and are False in `is_filled`."""
 
@@ -43,6 +53,7 @@ class _Updated(NamedTuple):
     names: list[str]
     targets: list[torch.Tensor]
     in_float16: list[int]
+    fused: FusedAdam
 
 
 class LocalOptimizer:
@@ -56,6 +67,7 @@ class LocalOptimizer:
         serves_a_loop: the script sets and clears `.grad` itself, so the groups never show shards. They may also
             hold tensors from outside the model, which are updated as they are.
         around: if set, the step goes through it, so that hooks see full tensors.
+        housing: if set, the state lies outside the device's memory, and is updated in parts where that is the same.
         after_update: called when the state may have new entries.
     """
 
@@ -70,6 +82,7 @@ class LocalOptimizer:
         self.serves_a_loop = serves_a_loop
         self.targets, self.originals, self._shown = dict(parameters), dict(parameters), dict(parameters)
         self.around: Around | None = None
+        self.housing: Housing | None = None
         self.after_update: Callable[[], None] = lambda: None
         self._name_of = {id(tensor): name for name, tensor in parameters.items()}
         self._original_of: dict[int, torch.Tensor] = {}
@@ -81,8 +94,7 @@ class LocalOptimizer:
         self._forget_targets()
 
     def _forget_targets(self) -> None:
-        self._updated: dict[optim.Optimizer, _Updated] = {}
-        self._fused = {member: FusedAdam(member, self._original_of) for member in self.members}
+        self._updated: dict[tuple[object, ...], _Updated] = {}
 
     def needs(self) -> dict[str, Any]:
         """What the update must be given of each parameter, as the fields of a `Request`."""
@@ -162,6 +174,10 @@ class LocalOptimizer:
     def group_of(self, name: str) -> dict[str, Any]:
         """The settings of a parameter, as of the last call of `names`."""
         return self._groups.get(name, {})
+
+    def entries_for(self, name: str) -> int:
+        """How many tensors of the parameter's size to expect in its state."""
+        return entries_kept(self._owners[name], self._groups[name]) if name in self._owners else 0
 
     def _all_groups(self) -> list[tuple[optim.Optimizer, dict[str, Any]]]:
         return [(part, group) for part in self.parts for group in part.param_groups]
@@ -275,12 +291,47 @@ class LocalOptimizer:
 
         Where `skip` is true nothing changes. A fused optimizer reads it on the device, so the host does not wait.
         """
+        self.wait()
+        self._update_members(names, gradients, scale, skip)
+
+    def start_early(self, names: Sequence[str], gradients: Sequence[torch.Tensor]) -> bool:
+        """Start on a part of the step that `update` completes. False if the optimizer has to be given all at once."""
+        if self.housing is None or self.around is not None or any(map(why_one_step, self._only)):
+            return False
+        self.housing.home.start(partial(self._update_members, names, gradients, None, None))
+        return True
+
+    def wait(self) -> None:
+        """Return when no early update is under way."""
+        if self.housing is not None:
+            self.housing.home.wait()
+
+    def _update_members(
+        self,
+        names: Sequence[str],
+        gradients: Sequence[torch.Tensor],
+        scale: torch.Tensor | None,
+        skip: torch.Tensor | None,
+    ) -> None:
+        update = self._update if self.housing is None else self._update_housed
         for member in self._only:
             self.stepping = member
             chosen = (
                 list(map(set(self.names_in(member)).__contains__, names)) if self._only[1:] else [True] * len(names)
             )
-            self._update(tuple(compress(names, chosen)), list(compress(gradients, chosen)), scale, skip)
+            update(tuple(compress(names, chosen)), list(compress(gradients, chosen)), scale, skip)
+
+    def _update_housed(
+        self, names: Sequence[str], gradients: list[torch.Tensor], scale: torch.Tensor | None, skip: torch.Tensor | None
+    ) -> None:
+        assert self.housing is not None
+        at_once = self.around is not None or why_one_step(self.stepping) is not None
+        for part in [slice(None)] if at_once else self.housing.parts(names):
+            # An unknown `step`, or a hook, may use the state of a parameter that has no gradient.
+            used = self.names_in(self.stepping) if at_once else names[part]
+            with self.housing.updating(map(self.state_of, used)):
+                self._update(names[part], gradients[part], scale, skip)
+            self.housing.take_new(map(self.state_of, used))
 
     def _update(
         self, names: Sequence[str], gradients: list[torch.Tensor], scale: torch.Tensor | None, skip: torch.Tensor | None
@@ -299,14 +350,14 @@ class LocalOptimizer:
             is_fused = skip is None and self.around is None and self._step_fused(updated, given)
             if not is_fused:
                 self._step(updated, dict(zip(updated.names, given, strict=True)))
-        if not is_fused or self._fused[self.stepping].has_new_counts or updated.in_float16:
+        if not is_fused or updated.fused.has_new_counts or updated.in_float16:
             self.after_update()
 
     def _step_fused(self, updated: _Updated, gradients: list[torch.Tensor]) -> bool:
         with without_subclasses(), self._float16_widened(updated):  # Shards are sealed.
             for position in updated.in_float16:
                 gradients[position] = gradients[position].float()
-            return self._fused[self.stepping].step(updated.targets, gradients)
+            return updated.fused.step(updated.targets, gradients)
 
     def _step(self, updated: _Updated, gradients: dict[str, torch.Tensor | None]) -> None:
         during = ExitStack()
@@ -347,13 +398,15 @@ class LocalOptimizer:
         return before
 
     def _pieces_for(self, names: Sequence[str]) -> _Updated:
-        if self.stepping not in self._updated or self._updated[self.stepping].given != names:
+        key = (self.stepping, *names[:1]) if self.housing else (self.stepping,)
+        if key not in self._updated or self._updated[key].given != names:
             is_filled = [self.targets[name].numel() > 0 for name in names]
             filled = list(compress(names, is_filled))
             targets = [self.targets[name] for name in filled]
             in_float16 = [position for position, target in enumerate(targets) if target.dtype is torch.float16]
-            self._updated[self.stepping] = _Updated(names, is_filled, filled, targets, in_float16)
-        return self._updated[self.stepping]
+            fused = FusedAdam(self.stepping, self._original_of)
+            self._updated[key] = _Updated(names, is_filled, filled, targets, in_float16, fused)
+        return self._updated[key]
 
     def _prepare_to_skip(self, names: Sequence[str]) -> bool:
         """Whether the optimizer's own kernels can leave out a step."""

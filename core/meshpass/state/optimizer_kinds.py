@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import optim
@@ -48,6 +49,13 @@ def is_per_parameter(optimizer: optim.Optimizer) -> bool:
         _steps_like(optimizer, _PER_PARAMETER) or f"{step.__module__}.{step.__qualname__}" in _PER_PARAMETER_ELSEWHERE
     )
     return bool(getattr(optimizer, "per_parameter", is_known))
+
+
+def entries_kept(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> int:
+    """How many tensors of a parameter's size it keeps for each. An unknown class is taken for Adam."""
+    none, one = (optim.SGD, optim.Muon, optim.Adafactor), (optim.Adagrad, optim.RMSprop, optim.ASGD)
+    always = 0 if isinstance(optimizer, none) else 1 if isinstance(optimizer, one) else 2
+    return always + sum(bool(group.get(option)) for option in ("momentum", "amsgrad", "centered"))
 
 
 def fuse_where_open(optimizer: optim.Optimizer) -> None:

@@ -6,7 +6,8 @@ a plain one, which is replicated; a sealed shard; or a placeholder for a full te
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from operator import is_
@@ -15,8 +16,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from meshpass.capture.placeholders import Placeholder, placeholder, seal, values_of
+from meshpass.distributed.consistency import all_or_none_slowly
 from meshpass.errors import MeshpassError
+from meshpass.hooks import StateHome
+from meshpass.ir import Value
 from meshpass.layout import DistAttr, Shape, box_index, held_box, local_shape
+from meshpass.state.housing import Housing
 from meshpass.state.optimizer import WHOLE_STATE_REMEDY, LocalOptimizer
 from meshpass.state.shards import Shards
 from meshpass.state.sources import InMemory, Source, whole_box
@@ -49,6 +54,8 @@ class OptimizerStates:
     def __init__(self, optimizer: LocalOptimizer | None, shards: Shards) -> None:
         self.local, self._shards = optimizer, shards
         self.placed: dict[str, Placed] = {}
+        self.home: StateHome | None = None
+        self._reserved: dict[str, tuple[Placed, torch.dtype, bool]] = {}
         self._is_watchful = False
         self._entries: list[Any] = []
         self._targets: dict[str, tuple[torch.Tensor, bool]] = {}
@@ -61,6 +68,39 @@ class OptimizerStates:
         if optimizer is not None:
             optimizer.after_update = self._seal_new_entries
             optimizer.around_state_dict(self._before_state_dict, self._after_state_dict)
+
+    def use_home(self, home: StateHome | None) -> LocalOptimizer | None:
+        """Keep the state there, from when a program trains its parameter. Returns what can then update early."""
+        if home is None or self.local is None:
+            return None
+        self.home, self.local.housing = home, Housing(home)
+        return self.local
+
+    def reserve(self, trained: Mapping[str, Value], masters: set[str]) -> None:
+        """Have room at home for these parameters' state, before anything moves. Collective if they are new."""
+        if self.local is None or (housing := self.local.housing) is None:
+            return
+        wanted = self._reserved | {
+            name: (Placed(value.shape, self._shards.plain(value.layout)), value.tensor_dtype, value.name in masters)
+            for name, value in trained.items()
+        }
+        if wanted == self._reserved:
+            return
+        rank, sizes, entries, weights = self._shards.rank, {}, [], []
+        for name, ((shape, dist), dtype, is_master) in wanted.items():
+            count = math.prod(local_shape(shape, dist, rank)) if rank in dist.mesh else 0
+            sizes[name] = count * dtype.itemsize
+            entries += [count * _updated_in(dtype).itemsize] * self.local.entries_for(name)
+            weights += [sizes[name]] * is_master
+        all_or_none_slowly(self._shards.world, lambda: housing.home.reserve(entries, weights))
+        housing.note_sizes(sizes)
+        self._reserved = wanted
+
+    def at_home(self, tensor: torch.Tensor, is_master: bool) -> torch.Tensor:
+        """The tensor, or a copy of it, where such tensors are kept."""
+        if self.home is None or not tensor.numel() or self.home.holds(tensor):
+            return tensor
+        return self.home.take(tensor, is_master)
 
     def _is_on_host(self, name: str, key: str, shape: Shape) -> bool:
         """torch.optim counts steps on the host, unless the update is a single kernel."""
@@ -104,6 +144,7 @@ class OptimizerStates:
 
         self.local.set_state(name, {key: entry_for(key, entry) for key, entry in state.items()})
         if name in self.placed:
+            self._forget_replaced()
             self._settle(name, ())
             self._note_entries()
 
@@ -137,8 +178,9 @@ class OptimizerStates:
         """Hand the optimizer what `put_in` has prepared."""
         if self.local is not None and self._targets:
             self.local.retarget(self._targets)
-            self._is_watchful = self.local.has_stand_ins or self.is_spread
+            self._is_watchful = self.local.has_stand_ins or self.is_spread or self.home is not None
         self._targets, unsettled, self._unsettled = {}, self._unsettled, []
+        self._forget_replaced()
         for name in unsettled:
             self._settle(name, ())
         self._note_entries()
@@ -146,6 +188,7 @@ class OptimizerStates:
     def take_edits(self) -> None:
         """Cut whatever whole state the user has put in since the last step, as `load_state_dict` does."""
         if self._is_watchful and not self._has_same_entries():
+            self._forget_replaced()
             known = set(map(id, self._entries))
             for name in self.placed:
                 self._settle(name, known)
@@ -158,12 +201,13 @@ class OptimizerStates:
         placed = dict(self.placed)
         for name in placed:
             self.take_out(name)
-        self._read_sources(onto=self._shards.device)
+        self._read_sources(onto=self._shards.device if self.home is None else None)
         try:
             with self.local.showing_originals():
                 yield
         finally:
             self.placed.update(placed)
+            self._forget_replaced()
             for name in placed:
                 self._settle(name, ())
             self._note_entries()
@@ -187,6 +231,11 @@ class OptimizerStates:
     def _note_entries(self) -> None:
         self._entries = self._current_entries() if self._is_watchful else []
 
+    def _forget_replaced(self) -> None:
+        """Let go of entries that have left the state, so that those which follow them can have their memory."""
+        current = set(map(id, self._current_entries()))
+        self._entries = [entry for entry in self._entries if id(entry) in current]
+
     def _settle(self, name: str, known: Any) -> None:
         """Bring each whole entry into the parameter's layout. Those whose ids are `known` already are."""
         assert self.local is not None
@@ -201,11 +250,18 @@ class OptimizerStates:
             if not is_per_element(key, entry, shape):
                 state[key] = self._whole(name, key, source or InMemory(entry))
                 continue
-            # Moments underflow in float16, so such a weight is updated in float32.
-            updated_in = torch.float32 if target.dtype is torch.float16 else target.dtype
-            dtype = updated_in if entry.dtype.is_floating_point else entry.dtype
+            dtype = _updated_in(target.dtype) if entry.dtype.is_floating_point else entry.dtype
+            fits = source is None and dist.is_whole and entry.dtype == dtype and entry.is_contiguous()
+            if (
+                fits
+                and (housing := self.local.housing)
+                and (entry.device == target.device or housing.home.holds(entry))
+            ):
+                housing.take_new([{key: entry}])
+                continue
             shard = self._shards.own(source or InMemory(entry), dist)
-            state[key] = shard.to(self._shards.device, dtype, copy=not dist.is_whole).contiguous()
+            shard = shard.to(self._shards.device, dtype, copy=not dist.is_whole).contiguous()
+            state[key] = self.at_home(shard, is_master=False) if shard.ndim else shard
             if not dist.is_whole:
                 seal(state[key], _why_sealed(name, key))
 
@@ -251,6 +307,11 @@ class OptimizerStates:
     def group_of(self, name: str) -> dict[str, Any]:
         """The settings that apply to a parameter."""
         return self.local.group_of(name) if self.local else {}
+
+
+def _updated_in(dtype: torch.dtype) -> torch.dtype:
+    """Moments underflow in float16, so such a weight is updated in float32."""
+    return torch.float32 if dtype is torch.float16 else dtype
 
 
 def _source_of(entry: Any) -> Source | None:

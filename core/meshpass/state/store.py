@@ -11,6 +11,7 @@ import torch
 from meshpass.capture import CapturedModule
 from meshpass.capture.placeholders import free, restore, track
 from meshpass.distributed.consistency import all_or_none
+from meshpass.hooks import masters_of
 from meshpass.ir import Program, State
 from meshpass.ir.signature import mutated_by
 from meshpass.layout import DistAttr, Shape
@@ -69,6 +70,7 @@ class Store:
         self.generation = 0
         self.updated: set[str] = set()
         self.has_sources = bool(given)
+        self._masters: set[str] = set()
         for name in subject.tensors:
             self.add(name)
             if name in given:
@@ -142,6 +144,9 @@ class Store:
         for name, state in sorted(program.states.items(), key=lambda item: item[0] not in updated):
             if state.kind != "constant":
                 states[state.source or name].append(state)
+        if updated and self.optimizer.home is not None:
+            self._masters |= (masters := masters_of(program))
+            self.optimizer.reserve({name: s.value for name, (s, *_) in states.items() if s.name in updated}, masters)
         for name, group in states.items():
             first = group[0]
             if name not in self.arrangements and first.initial is not None:
@@ -193,6 +198,7 @@ class Store:
         kept, shown = self.arrangements[name], self.shown_copy(name)
         if shown is not None:
             whole = source.read(whole_box(kept.shape)).to(self.shards.device, kept.dtype).contiguous()
+            whole = self._kept_for(shown, whole)
             restore(self.subject.tensors[name].tensor, whole)
             if len(kept.copies) > 1 or self.shards.world.size > 1:
                 track(self.subject.tensors[name].tensor)
@@ -202,10 +208,14 @@ class Store:
             # A shard of the model's tensor stays a view of it where it can; any other must not pin the whole.
             shares = shown is not None and copy.dtype == kept.dtype
             shard = self.shards.own(InMemory(whole) if shares else source, copy.dist)
-            self.tensors[copy.name] = shard.to(self.shards.device, copy.dtype, copy=not shares).contiguous()
+            shard = shard.to(self.shards.device, copy.dtype, copy=not shares).contiguous()
+            self.tensors[copy.name] = shard if shares else self._kept_for(copy, shard)
         layouts = {copy.name: copy.dist for copy in kept.copies}
         self.tensors |= nested_views(self.tensors, layouts, kept.shape, self.shards.rank)
         self.generation += 1
+
+    def _kept_for(self, copy: Copy, values: torch.Tensor) -> torch.Tensor:
+        return self.optimizer.at_home(values, is_master=True) if copy.name in self._masters else values
 
     def _true_values(self, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The full tensor, from the handiest copy that has `dtype`, or else the true one's precision."""

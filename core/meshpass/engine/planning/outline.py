@@ -12,7 +12,7 @@ from meshpass.compiler.garbage import collector_paused
 from meshpass.compiler.gradient_flow import needing_gradient
 from meshpass.cost import Cluster
 from meshpass.cost.optimizer import OptimizerCost
-from meshpass.hooks import Strategy
+from meshpass.hooks import Strategy, home_for
 from meshpass.ir import Op, Program, Value
 from meshpass.ops import RuleTable, saved_for_backward
 
@@ -54,12 +54,13 @@ def outline(request: Request, cluster: Cluster, optimizer: torch.optim.Optimizer
     draft = draft_step(request, offering)
     differentiated = frozenset(needing_gradient(draft.program))
     cost = OptimizerCost.of(optimizer) or OptimizerCost()
+    cost = cost.housed(home_for(draft.strategy, torch.device(cluster.device)), optimizer)
     optimizer_bytes, update_seconds = {}, {}
     for name, state in draft.program.states.items():
         if state.value in differentiated:
             size = request.capturer.subject.tensors[name].tensor.dtype.itemsize
             has_master = state.value.tensor_dtype.itemsize < size
-            optimizer_bytes[state.value] = (cost.state + has_master) * size
+            optimizer_bytes[state.value] = 0 if cost.home else (cost.state + has_master) * size
             update_seconds[state.value] = cluster.device_seconds(0, cost.passes * size, torch.float32)
     return Outline(
         draft.program,
