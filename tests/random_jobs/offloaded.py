@@ -39,9 +39,13 @@ def draw_offloaded(seed):
     """Most lose their clipping, which would leave nothing to update early."""
     job, rng = draw(seed), random.Random(f"offload {seed}")
     section = {"optimizer": tempfile.gettempdir(), "part_size": rng.choice([1, 1, 100, 400])}
-    changes = {"max_grad_norm": None} if rng.random() < 0.8 else {}
-    resumed = job.resumed_as and job.resumed_as | changes | {"offload": rng.choice([section, False])}
-    return replace(job, strategy=job.strategy | changes | {"offload": section}, resumed_as=resumed)
+    dropped = "max_grad_norm" if rng.random() < 0.8 else None
+
+    def changed(strategy, offload):
+        return {key: value for key, value in strategy.items() if key != dropped} | {"offload": offload}
+
+    resumed = job.resumed_as and changed(job.resumed_as, rng.choice([section, False]))
+    return replace(job, strategy=changed(job.strategy, section), resumed_as=resumed)
 
 
 def judge_offloaded(job, real=False):

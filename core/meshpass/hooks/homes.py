@@ -50,6 +50,10 @@ class StateHome(ABC):
         """Inside, the `.data` of these tensors of the state is on the device. What is written to it there is kept."""
         return nullcontext()
 
+    def run_first(self, update: Callable[[], None]) -> None:
+        """Run to its end an update in which the optimizer makes its state, in ordinary memory that `take` frees."""
+        update()
+
     def start(self, update: Callable[[], None]) -> None:
         """Run an early update, now or beside the rest of the step, after those that were started before it."""
         update()

@@ -292,7 +292,16 @@ class LocalOptimizer:
         Where `skip` is true nothing changes. A fused optimizer reads it on the device, so the host does not wait.
         """
         self.wait()
-        self._update_members(names, gradients, scale, skip)
+        if self.housing is not None and self._makes_state_unobserved(names):
+            self.housing.home.run_first(partial(self._update_members, names, gradients, scale, skip))
+        else:
+            self._update_members(names, gradients, scale, skip)
+
+    def _makes_state_unobserved(self, names: Sequence[str]) -> bool:
+        """Hooks are left out, since they may talk to other ranks and count on the script's own thread."""
+        new = (name for name in names if not self.state_of(name) and self.entries_for(name))
+        is_hooked = self.around is not None or not all(map(steps_unobserved, self._only))
+        return not is_hooked and any(self.targets[name].numel() for name in new)
 
     def start_early(self, names: Sequence[str], gradients: Sequence[torch.Tensor]) -> bool:
         """Start on a part of the step that `update` completes. False if the optimizer has to be given all at once."""

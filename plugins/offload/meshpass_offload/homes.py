@@ -18,6 +18,8 @@ from meshpass_offload.gpu import Gpu
 from meshpass_offload.section import OffloadSection
 from meshpass_offload.worker import Worker
 
+_TRIM_AFTER = 2**25
+
 
 class _Home(StateHome):
     def __init__(self, options: OffloadSection) -> None:
@@ -53,7 +55,7 @@ class CpuHome(_Home):
 
     def __init__(self, options: OffloadSection) -> None:
         super().__init__(options)
-        self.is_apart, self._has_moved = self._file is not None, False
+        self.is_apart, self._moved = self._file is not None, 0
 
     def reserve(self, entries: Sequence[int], masters: Sequence[int]) -> None:
         if self._file is not None:
@@ -65,14 +67,28 @@ class CpuHome(_Home):
     def take(self, tensor: torch.Tensor, is_master: bool) -> torch.Tensor:
         if self._file is None or (block := self._filled(self._file, tensor)) is None:
             return tensor
-        self._has_moved = True
+        if self._moved >= _TRIM_AFTER:
+            self._trim()
+        self._moved += tensor.nbytes
         return _like(tensor, torch.from_numpy(block))
+
+    def run_first(self, update: Callable[[], None]) -> None:
+        """Another thread has another heap. In this one's, later steps would spread over the holes the state leaves."""
+        if self._file is None:
+            return update()
+        self.start(update)
+        return self.wait()
 
     def wait(self) -> None:
         super().wait()
-        if self._has_moved and platform.libc_ver()[0] == "glibc":  # It would keep the memory that the state has left.
+        if self._moved:
+            self._trim()
+
+    def _trim(self) -> None:
+        """glibc would keep the memory that the state has left."""
+        self._moved = 0
+        if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
-        self._has_moved = False
 
 
 class GpuHome(_Home):

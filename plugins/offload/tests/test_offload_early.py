@@ -16,6 +16,7 @@ from meshpass_offload import homes
 @pytest.fixture
 def started(monkeypatch):
     """The early updates so far. Each runs at once, so one that is too early changes the result."""
+    monkeypatch.setattr(homes.CpuHome, "run_first", lambda _, update: update())
     updates = []
 
     class Noting(AtOnce):

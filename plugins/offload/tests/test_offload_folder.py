@@ -34,7 +34,8 @@ def test_jobs_share_a_folder_and_leave_nothing(tmp_path, monkeypatch):
     files = open_files(tmp_path / "new")
     assert len(files) == 2 and all(file.st_nlink == 0 and file.st_blocks * 512 >= file.st_size for file in files)
     del engines
-    gc.collect()
+    for _ in range(2):  # An Engine lets go of its generated code first.
+        gc.collect()
     assert not open_files(tmp_path / "new") and not list((tmp_path / "new").iterdir())
 
 

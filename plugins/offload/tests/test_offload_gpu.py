@@ -1,6 +1,7 @@
 """The code for GPUs, on a CPU, with stand-ins for `torch.cuda` that hold it to CUDA's rules."""
 
 import ctypes
+import gc
 import threading
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -58,7 +59,8 @@ class Cuda(threading.local):
         return SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self.log.pinned.pop)
 
     def _register(self, address, nbytes, flags):
-        self.log.pinned[address] = range(address, address + nbytes)
+        if not self.log.status:
+            self.log.pinned[address] = range(address, address + nbytes)
         return self.log.status
 
     def check_error(self, status):
@@ -94,7 +96,10 @@ def log(monkeypatch):
     monkeypatch.setattr(gpu, "torch", SimpleNamespace(cuda=cuda, as_tensor=as_tensor))
     monkeypatch.setattr(homes, "Gpu", Copying)
     monkeypatch.setattr(meshpass_offload, "CpuHome", lambda options: homes.GpuHome(options, torch.device("cpu")))
-    return log
+    yield log
+    for _ in range(2):  # An Engine lets go of its generated code first.
+        gc.collect()
+    assert not log.pinned
 
 
 @pytest.mark.parametrize(
