@@ -31,6 +31,7 @@ nav:
   - Tools: [explain.md, verify.md, profiling.md]
   - Bundled plugins:
       - plugins/amp.md
+      - plugins/float8.md
       - plugins/sharding.md
       - plugins/recompute.md
       - plugins/pipeline.md

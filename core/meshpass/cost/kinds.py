@@ -40,7 +40,10 @@ class Kinds:
             return list(filter(None, op["cotangents"])) if op["residuals"].producer in self._on_weights else []
         if op.kind in COLLECTIVES:
             return [given for given, made in zip(op.operands, op.results, strict=False) if made in self._gradients]
-        return [] if op.role is Role.FORWARD else list(op.operands)
+        # A pass may have spelled out a backward op, which makes its gradient of activations.
+        is_spelled_out = op.target is not None and "gradient.of_weights" in op.tags
+        starts = is_spelled_out and (op.record.flops or any(v.numel != op.results[0].numel for v in op.operands))
+        return [] if op.role is Role.FORWARD or starts else list(op.operands)
 
     def of(self, op: Op, numel: int) -> str:
         """The kind of a tensor that one of `op`'s calls makes."""

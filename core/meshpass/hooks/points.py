@@ -17,6 +17,7 @@ POINTS: dict[str, dict[str, str]] = {
         "update formed": "The loss is scaled, and the update has its final operands.",
         "activations chosen": "It is settled what backward keeps and what it computes again.",
         "layouts final": "Weights, gradients and optimizer state lie where they will stay.",
+        "compute final": "Every op that computes is in the form in which it runs.",
         "transfers placed": "Every value that changes stages has its reshard.",
     },
     "post": {"schedule fixed": "Every op has its job, and the jobs have their order."},
@@ -33,7 +34,7 @@ RELEASED_PASSES = {
     "amp.scaling": ("gradients formed", "update formed"),
     "recompute": ("update formed", "activations chosen"),
     "sharding": ("activations chosen", "layouts final"),
-    "pipeline.transfers": ("layouts final", "transfers placed"),
+    "pipeline.transfers": ("compute final", "transfers placed"),
     "pipeline.schedule": ("", "schedule fixed"),
     "overlap": ("schedule fixed", ""),
 }

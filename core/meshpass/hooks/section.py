@@ -96,7 +96,11 @@ class Section(Options):
 
     Writing a section, or setting a field of it, turns it on unless `enable` was set to false.
     Declare `enable: bool = True` to be on as soon as the plugin is installed.
+    Declare `approximates = True` if it changes results by far more than half precision does. `verify` then checks the
+    rest of the strategy without it first.
     """
+
+    approximates: ClassVar[bool] = False
 
     enable: bool = False
     """Whether the plugin is on."""

@@ -50,7 +50,7 @@ class RouteTransfers(PrePass):
     name = "pipeline.transfers"
     symbolic_sizes = True
     when = "step"
-    after = ("layouts final",)
+    after = ("compute final",)
     before = ("transfers placed",)
 
     def apply(self, program: Program, context: Context) -> None:

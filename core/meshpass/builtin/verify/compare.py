@@ -20,6 +20,8 @@ TOLERANCES = {
     torch.float32: (1e-4, 30),
     torch.float16: (5e-3, 4),
     torch.bfloat16: (3e-2, 3),
+    torch.float8_e4m3fn: (1e-1, 8),
+    torch.float8_e5m2: (1.5e-1, 12),
 }
 """For each precision: a share of the tensor's norm, and a multiple of the distance that jitter moves it."""
 
@@ -64,6 +66,8 @@ def compare(trial: Trial, job: TrainingJob, strategy: Strategy) -> list[Comparis
     reference = Reference(job, strategy, trial.programs[0], trial.plan.compiled.mixing_op is not None)
     (share, multiple), stored = TOLERANCES[trial.precision], _stored_precisions(trial)
     start, found = reference.tensors(), list[Comparison]()
+    # Only the operands of products are in float8. Moving every result by its step would drown any fault.
+    jitter = min(torch.finfo(trial.precision).eps, torch.finfo(torch.bfloat16).eps)
 
     def beside(
         kind: Kind, name: str, ours: Reading, plain: torch.Tensor, jittered: Sequence[torch.Tensor]
@@ -82,10 +86,7 @@ def compare(trial: Trial, job: TrainingJob, strategy: Strategy) -> list[Comparis
             start = {name: reading.tensor for name, reading in step.tensors.items()}
             continue
         plain = reference.compute(start, number)
-        others = [
-            reference.compute(start, number, Jitter(torch.finfo(trial.precision).eps, seed))
-            for seed in range(_JITTERED_RUNS)
-        ]
+        others = [reference.compute(start, number, Jitter(jitter, seed)) for seed in range(_JITTERED_RUNS)]
         found.append(beside("loss", "", step.logs["loss"], plain.logs["loss"], [o.logs["loss"] for o in others]))
         for name, buffer in plain.buffers.items():
             found.append(beside("buffer", name, step.tensors[name], buffer, [o.buffers[name] for o in others]))

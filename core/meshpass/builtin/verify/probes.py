@@ -45,7 +45,7 @@ def magnitude(tensor: torch.Tensor) -> float:
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64))
+    return tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def name_of(op: Op) -> str:

@@ -18,7 +18,7 @@ from meshpass.testing import simulate
 MOST_SKIPS = 100
 """Enough for a loss scale to fall from 2**15 to 1, by a fifth at every second overflow."""
 
-_PRECISIONS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_PRECISIONS = (torch.float8_e5m2, torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @dataclass

@@ -64,17 +64,36 @@ def verify(
         if find_resolver(chosen) is not None:  # Once, so that every trial runs the same strategy.
             chosen = workbench(copy_job(job), chosen, ranks).resolve().strategy
             notes.append(f"The strategy was resolved to {chosen.to_dict()}.")
-        verification = _Verification(job, chosen, ranks)
-        trial = verification.run()
-        if trial.error is not None and (
-            trial.passes is None or isinstance(trial.error, StrategyError | CaptureError | BatchError | LayoutError)
-        ):
-            raise trial.error
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", MeshpassWarning)  # The first trial has given them.
-            report = verification.report(trial)
+        report = _verified_exactly_first(job, chosen, ranks)
     report.notes += notes
     return report
+
+
+def _verified_exactly_first(job: TrainingJob, strategy: Strategy, ranks: int) -> Report:
+    """A section that approximates needs tolerances so wide that they would hide another's fault."""
+    sections = strategy.registry.sections.items()
+    coarse = [name for name, section in sections if section.approximates and getattr(strategy, name).enable]
+    if not coarse:
+        return _verified(job, strategy, ranks)
+    exact, names = _verified(job, strategy.merged(dict.fromkeys(coarse, False)), ranks), " and ".join(coarse)
+    if not exact.ok:
+        exact.notes.append(f"This is the strategy without {names}.")
+        return exact
+    report, precision = _verified(job, strategy, ranks), str(exact.precision).removeprefix("torch.")
+    report.notes.append(f"Without {names}, the step equals plain PyTorch's within the tolerances of {precision}.")
+    return report
+
+
+def _verified(job: TrainingJob, strategy: Strategy, ranks: int) -> Report:
+    verification = _Verification(job, strategy, ranks)
+    trial = verification.run()
+    if trial.error is not None and (
+        trial.passes is None or isinstance(trial.error, StrategyError | CaptureError | BatchError | LayoutError)
+    ):
+        raise trial.error
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", MeshpassWarning)  # The first trial has given them.
+        return verification.report(trial)
 
 
 def default_ranks(strategy: Strategy) -> int:
