@@ -37,9 +37,10 @@ def loss(logits, targets):
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def job(kind=Model, **options):
+def job(kind=Model, dtype=torch.float64, **options):
+    """In float64, since a last digit that differs can round a number the other way, which is a large step."""
     torch.manual_seed(0)
-    model = kind(**options)
+    model = kind(**options).to(dtype)
     return model, loss, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.5)
 
 
@@ -74,9 +75,9 @@ def _train(make, batches, strategy, with_plan):
     model, criterion, optimizer = make()
     start = {name: t.clone() for name, t in model.state_dict().items()}
     engine = auto.Engine(model, criterion, optimizer, strategy=strategy)
-    losses = torch.stack([engine.step(one).float() for one in batches])
+    losses = torch.stack([engine.step(one) for one in batches])
     moved = {name: t - start[name] for name, t in engine.state_dict().items()}
-    return {"losses": losses} | moved, engine.plan(batches[-1]) if with_plan else None
+    return {"losses": losses} | moved, engine.parts.stepper.last_plan if with_plan else None
 
 
 def trained(make, batches, strategy, ranks, real=False):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from float8_jobs import (
     RECIPES,
+    VOCAB,
     WIDTH,
     Model,
     assert_equals_torchao,
@@ -18,6 +19,7 @@ from float8_jobs import (
     reference,
     trained,
 )
+from tiny_models import hf
 from torch import nn
 
 from meshpass import auto
@@ -37,11 +39,11 @@ STRATEGIES = {
     "mpu": (4, {"mesh": {"dp": 2, "mp": 2}, "mpu": {}, **STAGE_3}),
     "sequence": (2, {"mesh": {"mp": 2}, "mpu": {"sequence_parallel": True}}),
     "pipeline": (4, {"mesh": {"pp": 2, "dp": 2}, "pipeline": {}, "accumulate_steps": 2, **STAGE_3}),
-    "zero bubble": (2, {"mesh": {"pp": 2}, "pipeline": {"schedule": "zero_bubble"}, "accumulate_steps": 4}),
+    "zero bubble": (2, {"mesh": {"pp": 2}, "pipeline": {"schedule_mode": "ZBH1"}, "accumulate_steps": 4}),
     "recompute": (2, {"recompute": {}, **STAGE_3}),
     "short micro-batch": (2, {"accumulate_steps": 3}),
     "fusion": (2, {"fusion": {}}),
-    "positions": (2, {"mesh": {"cp": 2}, "context": {}, **STAGE_3}),
+    "interleaved": (2, {"mesh": {"pp": 2}, "pipeline": {"schedule_mode": "ZBV"}, "accumulate_steps": 4, "recompute": {}}),
 }
 QUICK = {("stage 3", "rowwise_with_gw_hp"), ("mpu", "rowwise"), ("pipeline", "tensorwise"), ("recompute", "tensorwise")}
 
@@ -52,7 +54,7 @@ QUICK = {("stage 3", "rowwise_with_gw_hp"), ("mpu", "rowwise"), ("pipeline", "te
 )
 def test_strategies(name, recipe):
     ranks, strategy = STRATEGIES[name]
-    make = partial(job, layers=1 + ("pipeline" in strategy))
+    make = partial(job, layers=4 if name == "interleaved" else 1 + ("pipeline" in strategy))
     batches = [batch(0, 5), batch(1, 5)] if name == "short micro-batch" else BATCHES
     assert_equals_torchao(make, batches, {"float8": {"recipe": recipe}, **strategy}, ranks)
 
@@ -98,7 +100,9 @@ def test_unpad_leaves_dead_rows_out_of_the_maxima(recipe, is_a_rank_idle):
     strategy = {"float8": {"recipe": recipe}, "unpad": {"balance": False}, **STAGE_3}
     found, plan = trained(job, [(ids, targets)], strategy, 2)
     assert "live" in str(plan.global_program.find("meshpass_float8.project")[0].result.shape)
-    assert error(found, reference(job, [(ids[targets >= 0][None], targets[targets >= 0][None])], recipe)) < 1e-4
+    live = targets >= 0
+    live[::2, 0] = True  # A rank always keeps its first row.
+    assert error(found, reference(job, [(ids[live][None], targets[live][None])], recipe)) < 1e-4
 
 
 @sweep
@@ -116,7 +120,7 @@ def test_amp_is_autocast(recipe, stage):
             return self.second(self.first(x.bfloat16() if self.casts else x).relu()).float()
 
     def make(casts=False):
-        model, _, optimizer = job(Half, casts=casts)
+        model, _, optimizer = job(Half, torch.float32, casts=casts)
         return model, F.mse_loss, optimizer
 
     batches = [tuple(torch.randn(2, 8, WIDTH))]
@@ -130,7 +134,7 @@ def test_amp_is_autocast(recipe, stage):
 def test_an_overflow_in_float16_skips_the_step():
     def run():
         amp = {"dtype": "float16", "level": "o2", "init_loss_scaling": 2.0**24, "decr_every_n_nan_or_inf": 1}
-        engine = auto.Engine(*job(), strategy={"float8": {}, "amp": amp | {"decr_ratio": 2.0**-12}, **STAGE_3})
+        engine = auto.Engine(*job(dtype=torch.float32), strategy={"float8": {}, "amp": amp | {"decr_ratio": 2.0**-12}, **STAGE_3})
         losses = [float(engine.step(batch(0))) for _ in range(3)]
         return losses, int(engine.logs["skipped_steps"])
 
@@ -211,6 +215,34 @@ def test_prediction_and_a_checkpoint_that_needs_no_float8(tmp_path):
     assert plain != second
     (model := job()[0]).load_state_dict(weights)
     torch.testing.assert_close(predicted, converted(model, "tensorwise")(BATCHES[1][0]))
+
+
+class Language(nn.Module):
+    """A transformers model, whose head is called as the reference expects."""
+
+    def __init__(self, family):
+        super().__init__()
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+        config = getattr(hf, f"{family}Config")(vocab_size=VOCAB, num_key_value_heads=2, use_cache=False, **sizes)
+        self.inner = getattr(hf, f"{family}ForCausalLM")(config)
+
+    def forward(self, ids):
+        return self.inner(ids).logits
+
+
+@sweep
+@pytest.mark.parametrize(
+    ("family", "strategy"),
+    [
+        ("Llama", {"mesh": {"dp": 2, "mp": 2}, "mpu": {"sequence_parallel": True}, "recompute": {}}),
+        ("Llama", {"mesh": {"dp": 2, "cp": 2}, "context": {}}),
+        ("Mixtral", {"mesh": {"dp": 2, "ep": 2}, "expert": {}}),
+    ],
+)
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_transformers_models(family, strategy, recipe):
+    make = partial(job, Language, torch.float32 if family == "Mixtral" else torch.float64, family=family)
+    assert_equals_torchao(make, [batch(0, 4, 8)], {"float8": {"recipe": recipe}, **strategy, **STAGE_3}, 4)
 
 
 @sweep
