@@ -21,8 +21,7 @@ _OLDEST_GPU = (8, 9)
 
 @dataclass(frozen=True)
 class ConvertLinears(PrePass):
-    """It runs late. Other passes have then split, recomputed and sharded ordinary linears, and the layouts tell
-    which ranks share a maximum."""
+    """It runs late, so that other passes see ordinary linears, and the layouts tell which ranks share a scale."""
 
     name = "float8"
     symbolic_sizes = True
@@ -35,7 +34,7 @@ class ConvertLinears(PrePass):
 
     def apply(self, program: Program, context: Context) -> None:
         emulate = self.emulate or context.device.type != "cuda"
-        chosen = {op.tags[CHOSEN]: None for op in program.ops if CHOSEN in op.tags}
+        chosen = [op.tags[CHOSEN] for op in program.ops if CHOSEN in op.tags]
         linears = {op: linear for op in program.ops if CHOSEN in op.tags and (linear := Linear.of(op))}
         if linears and not emulate:
             _require_kernels(context.device)

@@ -61,7 +61,12 @@ def _project(
 
 
 def _outer(
-    left: Tensor, left_scale: Tensor | None, right: Tensor, right_scale: Tensor | None, dtype: torch.dtype, emulate: bool
+    left: Tensor,
+    left_scale: Tensor | None,
+    right: Tensor,
+    right_scale: Tensor | None,
+    dtype: torch.dtype,
+    emulate: bool,
 ) -> Tensor:
     """The product over all dims but the last. Without scales, it is in high precision."""
     if left_scale is None or right_scale is None:

@@ -12,7 +12,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 @dataclass(frozen=True)
 class Rounding:
-    """A cast to float8. With `is_tensorwise` it has one scale, and otherwise one for each vector that is summed over."""
+    """A cast to float8. Unless it `is_tensorwise`, each vector that the product sums over has its own scale."""
 
     dtype: torch.dtype
     is_tensorwise: bool

@@ -77,17 +77,18 @@ class Weights:
 
     def _sort_into_waves(self) -> None:
         """All maxima, then all their reductions, and so on. Collectives that stand side by side can become one."""
-        ops = self._program.ops
-        first = next((op for op in ops if op in self._known and op.phase is not Phase.BEFORE), None)
-        if first is None:
-            return
+        program = self._program
+        first = next((op for op in program.ops if op.phase is not Phase.BEFORE), None)
+        # A linear may itself run ahead of the micro-batches, and then what it needs has to stay ahead of its users.
+        older = [op for op in self._known if op.phase is Phase.BEFORE]
+        staying = self._known.union(program.upstream([value for op in older for value in op.operands]))
         waves: dict[Op | None, int] = {}
-        for op in self._program.ops_after(first.previous):
-            if op.phase is Phase.BEFORE:
+        for op in program.ops:
+            if op.phase is Phase.BEFORE and op not in staying:
                 ready = max((waves.get(value.producer, -1) + 1 for value in op.operands), default=0)
                 waves[op] = ready + (ready % 2 != (op.kind == "reshard"))
         for op in sorted(filter(None, waves), key=waves.__getitem__):
-            self._program.insert(op, first)
+            program.insert(op, first)
 
 
 def _step_to(value: Value) -> Op | None:
@@ -110,5 +111,7 @@ def _spell_out_backward(program: Program, transposition: Op) -> None:
     """Its backward ops would keep it, and so the gather of its operand in high precision."""
     for op in list(transposition.residuals.users if transposition.residuals else ()):
         (cotangent,), gradient = op["cotangents"], op.result
-        gradient.replace_uses(call(Builder(program).before(op), _PERMUTE, gradient.shape, gradient.layout, cotangent, [1, 0]))
+        gradient.replace_uses(
+            call(Builder(program).before(op), _PERMUTE, gradient.shape, gradient.layout, cotangent, [1, 0])
+        )
         program.erase(op)

@@ -36,7 +36,8 @@ def test_it_equals_the_emulation(calls, dims, dtype):
         right, right_scale = rounded(torch.randn(columns, summed), dims[1])
         for fast in (False, True):
             found, expected = (
-                kernel.scaled_mm(left, right, left_scale, right_scale, dtype, fast, emulate) for emulate in (False, True)
+                kernel.scaled_mm(left, right, left_scale, right_scale, dtype, fast, emulate)
+                for emulate in (False, True)
             )
             assert found.dtype is dtype and found.is_contiguous()
             assert (found - expected).float().norm() <= max(torch.finfo(dtype).eps, 1e-6) * expected.float().norm()

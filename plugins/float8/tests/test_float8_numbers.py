@@ -43,7 +43,10 @@ STRATEGIES = {
     "recompute": (2, {"recompute": {}, **STAGE_3}),
     "short micro-batch": (2, {"accumulate_steps": 3}),
     "fusion": (2, {"fusion": {}}),
-    "interleaved": (2, {"mesh": {"pp": 2}, "pipeline": {"schedule_mode": "ZBV"}, "accumulate_steps": 4, "recompute": {}}),
+    "interleaved": (
+        2,
+        {"mesh": {"pp": 2}, "pipeline": {"schedule_mode": "ZBV"}, "accumulate_steps": 4, "recompute": {}},
+    ),
 }
 QUICK = {("stage 3", "rowwise_with_gw_hp"), ("mpu", "rowwise"), ("pipeline", "tensorwise"), ("recompute", "tensorwise")}
 
@@ -134,7 +137,9 @@ def test_amp_is_autocast(recipe, stage):
 def test_an_overflow_in_float16_skips_the_step():
     def run():
         amp = {"dtype": "float16", "level": "o2", "init_loss_scaling": 2.0**24, "decr_every_n_nan_or_inf": 1}
-        engine = auto.Engine(*job(dtype=torch.float32), strategy={"float8": {}, "amp": amp | {"decr_ratio": 2.0**-12}, **STAGE_3})
+        engine = auto.Engine(
+            *job(dtype=torch.float32), strategy={"float8": {}, "amp": amp | {"decr_ratio": 2.0**-12}, **STAGE_3}
+        )
         losses = [float(engine.step(batch(0))) for _ in range(3)]
         return losses, int(engine.logs["skipped_steps"])
 

@@ -12,7 +12,7 @@ from torch import nn
 import meshpass_float8
 import meshpass_sharding
 from meshpass import auto
-from meshpass.plugin import StrategyError
+from meshpass.plugin import Phase, StrategyError
 from meshpass.testing import only_plugins, received_bytes, simulate
 from meshpass_float8 import convert
 
@@ -131,11 +131,23 @@ def test_stage_3_gathers_one_byte_for_each_element(recipe, scales):
     assert (plain, small) == (4 * elements, elements + 4 * scales // 2)
 
 
-def test_the_maxima_of_all_weights_share_one_collective():
-    plan = plan_of(partial(job, layers=2), batch(0), mesh={"dp": 2}, float8={}, sharding={"stage": 3})
+@pytest.mark.parametrize("level", ["o1", pytest.param("o2", marks=sweep)])
+def test_the_maxima_of_all_weights_share_one_collective(level):
+    strategy = {"mesh": {"dp": 2}, "float8": {}, "sharding": {"stage": 3}, "amp": {"level": level}}
+    plan = plan_of(partial(job, layers=2, dtype=torch.float32), batch(0), **strategy)
     early = [op for op in plan.program(0).find("all_reduce") if op.job == "before"]
     assert [len(op.operands) for op in early if op.operands[0].shape == (1, 1)] == [6]
     assert "float8: 6 weights are gathered in float8" in notes(plan)
+
+
+@sweep
+def test_scales_of_rows_alone_need_no_collective_in_a_micro_batch():
+    def reductions(recipe):
+        plan = plan_of(job, batch(0), mesh={"dp": 2}, float8={"recipe": recipe})
+        return sum(len(op.operands) for op in plan.program(0).find("all_reduce") if op.phase is Phase.MICRO)
+
+    # Two of the three linears share their input.
+    assert [reductions(recipe) for recipe in RECIPES] == [2 + 3, 2 + 3, 0]
 
 
 def test_a_gpu_without_the_kernels_is_refused(monkeypatch):

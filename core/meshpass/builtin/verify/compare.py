@@ -20,8 +20,8 @@ TOLERANCES = {
     torch.float32: (1e-4, 30),
     torch.float16: (5e-3, 4),
     torch.bfloat16: (3e-2, 3),
-    torch.float8_e4m3fn: (1e-1, 8),
-    torch.float8_e5m2: (1.5e-1, 12),
+    torch.float8_e4m3fn: (1e-1, 5),
+    torch.float8_e5m2: (1.5e-1, 6),
 }
 """For each precision: a share of the tensor's norm, and a multiple of the distance that jitter moves it."""
 
