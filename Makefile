@@ -90,8 +90,9 @@ multi-host: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m multi_host
 
 # As root, after: apt-get install slurmctld slurmd slurm-client munge iproute2
+# Slurm runs as root and signals whole trees of processes, so it gets to see no others.
 slurm: $(VENV)/.dev
-	$(BIN)/pytest --quiet -m slurm tests/test_long_jobs.py
+	unshare --pid --fork --kill-child --mount-proc $(BIN)/pytest --quiet -m slurm tests/test_long_jobs.py
 
 kills: $(VENV)/.installed
 	$(BIN)/python tests/kills.py $(ARGS)
