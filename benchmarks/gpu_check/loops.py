@@ -80,7 +80,7 @@ def trainer(cluster: Cluster, strategy: Settings, path: Path) -> None:
 def under_lightning(cluster: Cluster, strategy: Settings, path: Path) -> None:
     """Lightning's Trainer. An epoch is one step."""
     import lightning
-    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+    from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
     from meshpass_lightning import MeshpassStrategy
 

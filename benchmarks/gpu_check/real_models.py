@@ -1,4 +1,4 @@
-"""The workloads of benchmarks/real_jobs.py at other sizes. This needs transformers only when one is made."""
+"""The workloads of benchmarks/real.py at other sizes. This needs transformers only when one is made."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Workload:
         return int(number * _FACTORS[self.size].get(key, 1))
 
     def _written(self) -> Any:
-        from real_jobs import WORKLOADS
+        from real import WORKLOADS
 
         with torch.device("meta"):
             return WORKLOADS[self.name][0]()
@@ -60,7 +60,7 @@ class Workload:
 
     def batches(self, samples: int, count: int) -> list[dict[str, torch.Tensor]]:
         """Global batches on the host."""
-        from real_jobs import text
+        from real import text
 
         if self.name == "resnet":
             side, generator = _RESNETS[self.size][1], torch.Generator().manual_seed(0)

@@ -191,11 +191,12 @@ def test_without_the_optimizer_only_weights_load():
     assert (engine.optimizer.param_groups[0]["lr"], engine.lr_scheduler.last_epoch) == (0.02, 0)
 
 
-def test_format_1_always_loads_whole():
-    """The fixture is three steps on two ranks. Never write it again: it stands for what users have stored."""
-    engine = make(seed=1)
-    loaded = engine.load(FORMAT_1)
-    assert (loaded.extra, loaded.steps, engine.optimizer.param_groups[0]["lr"]) == ({"note": "format 1"}, 3, 0.01)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_format_always_loads_whole(version):
+    """A fixture is three steps on two ranks. Never write it again: it stands for what users have stored."""
+    engine, note = make(seed=1), {"note": f"format {version}"}
+    loaded = engine.load(FORMAT_1.with_name(f"checkpoint-format-{version}"))
+    assert (loaded.extra, loaded.steps, engine.optimizer.param_groups[0]["lr"]) == (note, 3, 0.01)
     assert train(engine, slice(3, 6)).logs["loss"].item() == pytest.approx(FORMAT_1_LOSS, abs=1e-9)
 
 
