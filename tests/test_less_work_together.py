@@ -34,8 +34,8 @@ def test_on_real_ranks():
 def test_experts_get_only_live_rows():
     strategy = LESS | {"mesh": {"ep": 2}, "expert": {}}
     plan = assert_equals_reference(family("mixtral"), text("mixtral", count=2), strategy, ranks=2, tolerance=1e-5)
-    sorts = plan.global_program.find("expert.sort")
-    assert sorts and all("live" in str(op.operands[0].shape) for op in sorts)
+    before_each_dispatch = plan.global_program.find("expert.sort")[::2]
+    assert ["live" in str(op.operands[0].shape) for op in before_each_dispatch] == [True, True]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=sweep)])

@@ -49,7 +49,7 @@ def first_use(ops, bucket):
 def test_weights_are_gathered_one_bucket_ahead(job):
     program = rank_program(sharding={"stage": 3})
     ops, buckets = program.ops, [op for op in program.find("all_gather") if op.job == job]
-    assert len(buckets) > 4 and any(len(bucket.operands) > 1 for bucket in buckets)
+    assert len(buckets) > TINY.depth and any(len(bucket.operands) > 1 for bucket in buckets)
     for bucket, following in pairwise(buckets):
         assert ops.index(following) == first_use(ops, bucket) - 1
 

@@ -105,7 +105,8 @@ def test_the_fused_head_equals_the_reference_and_no_rank_holds_all_logits(monkey
 
 def test_the_list_of_passes_is_in_running_order(tmp_path):
     (tmp_path / "all.yaml").write_text(
-        "{amp: {dtype: fp16}, mpu: {sequence_parallel: true}, pipeline, recompute, sharding, context, expert}"
+        "{amp: {dtype: fp16}, mpu: {sequence_parallel: true}, pipeline, recompute, sharding, context, expert, "
+        "float8, offload}"
     )
     printed = CliRunner().invoke(build_app(), ["passes", "--strategy", str(tmp_path / "all.yaml")]).output
     listed = (ROOT / "docs" / "passes.md").read_text().partition("## The bundled passes")[2]

@@ -98,7 +98,7 @@ FAULTS = {
 def disagreeing():
     engine, seen = make(), []
     for fault, message in FAULTS.items():
-        while not current_world().streak.is_on:
+        while not engine.parts.store.shards.world.streak.is_on:
             seen.append(len(seen) % len(X))
             engine.step((X[seen[-1]], Y[seen[-1]]))
         with pytest.raises(auto.MeshpassError, match=message):

@@ -19,7 +19,8 @@ import torch
 from meshpass.distributed.communicator import Communicator, Ranks, Transfer, Work, Works
 from meshpass.errors import RankError
 
-_ON_DEVICES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "transfer")
+_IN_BUCKETS = ("all_gather_many", "reduce_scatter_many")
+_ON_DEVICES = ("all_reduce", "all_gather", "reduce_scatter", *_IN_BUCKETS, "all_to_all", "broadcast", "transfer")
 _SETTING_UP = ("gather_objects", "prepare")
 _ON_HOSTS = ("gather_numbers", *_SETTING_UP)
 

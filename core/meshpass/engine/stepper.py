@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -103,10 +104,11 @@ class Stepper:
         return None if self._adopted is None else self._adopted.plan
 
     def _updater(self) -> Update:
-        optimizer, followers = self._optimizer, self.followers
+        # Generated code holds the runtime until its plan is let go of, so nothing here may hold the plans.
+        optimizer, followers, stepper = self._optimizer, self.followers, weakref.proxy(self)
 
         def update(names: Sequence[str], gradients: Sequence[torch.Tensor], scale: Any, skip: Any) -> None:
-            if optimizer is not None and self.runtime.is_wanted():
+            if optimizer is not None and stepper.runtime.is_wanted():
                 optimizer.update(names, gradients, scale, skip)
                 if followers:
                     followers.follow(skip)

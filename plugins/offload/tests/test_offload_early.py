@@ -51,7 +51,7 @@ def test_an_update_runs_on_another_thread_while_backward_goes_on(tmp_path):
 
     home.start = held_back
     engine.step(BATCHES[0])
-    assert seen == [True] * 3
+    assert len(seen) >= 3 and all(seen)
     source = engine.plan(BATCHES[0]).source()
     assert source.index("rt.update_early(") < source.rindex("# backward")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,8 +40,9 @@ def save_as_pretrained(model: Any, state: dict[str, torch.Tensor], folder: Path,
         with TemporaryDirectory(dir=folder, prefix=".partial") as draft:
             model.save_pretrained(draft, state_dict=state, max_shard_size=max_shard_size)
             written = os.listdir(draft)
+            mode = Path(draft, "config.json").stat().st_mode
             for name in written:
-                shutil.copymode(Path(draft, "config.json"), Path(draft, name))  # safetensors ignores the umask.
+                Path(draft, name).chmod(mode)  # safetensors ignores the umask.
                 os.replace(Path(draft, name), folder / name)
         for pattern in ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"):
             for stale in (file for file in folder.glob(pattern) if file.name not in written):
