@@ -11,6 +11,7 @@ from meshpass.errors import CompileError
 from meshpass.ir import Op, OpDist, Program, State, Value
 from meshpass.ir.builder import copy_program
 from meshpass.layout import DistAttr, Partial, PerRank, Placement, Replicate, Shard, in_cutting_order
+from meshpass.layout.dist_attr import laid_in_order
 from meshpass.ops import Choice, PassPartial, Rule, RuleTable, Split
 from meshpass.ops.per_rank import EDGES
 
@@ -62,11 +63,12 @@ class _Completion:
 
     def op_dist(self, op: Op, trial: dict[str, Placements] | None = None) -> OpDist:
         mesh, chosen = self.meshes[op], {**self.chosen[op], **(trial or {})}
-        order = in_cutting_order(mesh.dim_names)
+        whole = [Replicate()] * len(op.operands), [Replicate()] * len(op.results)
+        by_axis = [chosen.get(axis, whole) for axis in mesh.dim_names]
         return OpDist(
             mesh,
-            tuple(DistAttr(mesh, {a: p[0][i] for a, p in chosen.items()}, order) for i in range(len(op.operands))),
-            tuple(DistAttr(mesh, {a: p[1][i] for a, p in chosen.items()}, order) for i in range(len(op.results))),
+            tuple(laid_in_order(mesh, tuple([taken[i] for taken, _ in by_axis])) for i in range(len(op.operands))),
+            tuple(laid_in_order(mesh, tuple([given[i] for _, given in by_axis])) for i in range(len(op.results))),
         )
 
     def has(self, value: Value, axis: str) -> Placement:

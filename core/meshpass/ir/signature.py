@@ -86,12 +86,14 @@ def run_on(op: Op, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def freeze(argument: Any) -> Hashable:
     """A cache key for a static argument. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    if isinstance(argument, list | tuple):
-        return tuple(freeze(item) for item in argument)
-    if isinstance(argument, Mapping):
-        return tuple((name, freeze(item)) for name, item in argument.items())
+    if type(argument) is int or argument is None:
+        return argument
     if isinstance(argument, Value):
         return argument.shape, argument.dtype
+    if isinstance(argument, (list, tuple)):
+        return tuple(map(freeze, argument))
+    if isinstance(argument, (dict, Mapping)):
+        return tuple(zip(argument, map(freeze, argument.values()), strict=True))
     return repr(argument) if isinstance(argument, float | bool | complex) else argument
 
 

@@ -55,6 +55,12 @@ class DistAttr:
         # Layouts key most of the compiler's caches.
         object.__setattr__(self, "_hash", hash((mesh, placed, self.order)))
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            type(other) is DistAttr
+            and (self.mesh, self.placements, self.order) == (other.mesh, other.placements, other.order)
+        )
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -127,3 +133,15 @@ def _problem(dist: DistAttr, shape: tuple[int, ...]) -> str | None:
     if len(reductions) > 1:
         return f"the reductions {' and '.join(sorted(reductions))} do not commute"
     return None
+
+
+def laid_in_order(mesh: ProcessMesh, placements: tuple[Placement, ...]) -> DistAttr:
+    """The layout whose axes cut `in_cutting_order`. Equal ones are one object, and so are quick to compare."""
+    # A symbol belongs to one program, so a layout that holds one is not shared.
+    is_plain = all(type(p) is not Shard or type(p.outer) is type(p.inner) is int for p in placements)
+    return (_shared_layout if is_plain else _shared_layout.__wrapped__)(mesh, placements)
+
+
+@lru_cache(maxsize=4096)
+def _shared_layout(mesh: ProcessMesh, placements: tuple[Placement, ...]) -> DistAttr:
+    return DistAttr(mesh, placements, in_cutting_order(mesh.dim_names))

@@ -12,7 +12,8 @@ import torch
 
 from meshpass.errors import CompileError
 from meshpass.ir import Op, OpDist, OpRecord
-from meshpass.layout import DistAttr, Partial, Placement, ProcessMesh, Replicate, Shape, Shard, in_cutting_order
+from meshpass.layout import Partial, Placement, ProcessMesh, Replicate, Shape, Shard
+from meshpass.layout.dist_attr import laid_in_order
 from meshpass.layout.symbolic import common_divisor
 
 Factor = tuple[str | None, int]
@@ -130,11 +131,10 @@ class Rule:
     def op_dist(self, mesh: ProcessMesh, choices: Mapping[str, Choice]) -> OpDist:
         """The dist attribute that follows from a choice for each axis."""
         by_axis = [self.placements(choices.get(axis)) for axis in mesh.dim_names]
-        order = in_cutting_order(mesh.dim_names)
         return OpDist(
             mesh,
-            tuple(DistAttr(mesh, [taken[i] for taken, _ in by_axis], order) for i in range(len(self.operands))),
-            tuple(DistAttr(mesh, [given[i] for _, given in by_axis], order) for i in range(len(self.results))),
+            tuple(laid_in_order(mesh, tuple(taken[i] for taken, _ in by_axis)) for i in range(len(self.operands))),
+            tuple(laid_in_order(mesh, tuple(given[i] for _, given in by_axis)) for i in range(len(self.results))),
         )
 
     @staticmethod
