@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from meshpass.plugin import COLLECTIVES, Context, Op, Phase, PostPass, RankBuilder, RankProgram
 from meshpass_overlap.merging import bucket_key, merge, nbytes_of, relabels
-from meshpass_overlap.ordering import may_move, order_collectives
+from meshpass_overlap.ordering import delay_writes, may_move, order_collectives
 from meshpass_overlap.prefetch import stream_weights, weight_gathers
 from meshpass_overlap.sizes import Sizes
 from meshpass_overlap.streams import stream_gradients
@@ -33,6 +33,7 @@ class BucketCollectives(PostPass):
         delay_weight_gradients(program, set(gathers))
         streamed = stream_weights(program, gathers, sizes)
         streamed |= stream_gradients(program, sizes, weights_are_whole=not streamed)
+        delay_writes(program)
         order_collectives(program)
         _hoist_casts(program)
         alike: dict[Hashable, list[Op]] = defaultdict(list)

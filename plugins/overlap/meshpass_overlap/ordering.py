@@ -4,10 +4,32 @@ from __future__ import annotations
 
 from meshpass.plugin import COLLECTIVES, COMMUNICATION, Op, Phase, RankProgram, Value
 
+_PASSED_BY_WRITES = ("write_state", "all_reduce", "to_local", "from_local", "alias")
+
 
 def may_move(program: RankProgram, op: Op) -> bool:
     """Whether `op` is a collective whose members would all move it alike."""
     return op.kind in COLLECTIVES and (op.layout.mesh, op["axes"]) in program.lockstep
+
+
+def delay_writes(program: RankProgram) -> None:
+    """Move each write of a reduced value, such as a running mean, past the pure ops and the writes that follow it.
+
+    The reductions can then share a bucket.
+    """
+    for write in program.find("write_state"):
+        source = write["value"].producer
+        if write.phase is Phase.AFTER or source is None or source.kind != "all_reduce" or not may_move(program, source):
+            continue
+        for stop in (*program.ops_after(write), None):
+            if stop is None or not _may_pass(write, stop):
+                break
+        program.insert(write, stop)
+
+
+def _may_pass(write: Op, op: Op) -> bool:
+    is_harmless = op.kind in _PASSED_BY_WRITES or (op.target is not None and not op.record.has_effect)
+    return is_harmless and (op.job, op.phase) == (write.job, write.phase) and write["state"] not in op.operands
 
 
 def order_collectives(program: RankProgram) -> None:

@@ -1,5 +1,7 @@
 """Buckets: what goes into them, when they start, and that they change no number."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 
 import meshpass_overlap
 from meshpass import auto
+from meshpass.distributed import current_world
 from meshpass.plugin import Builder, DistAttr, Partial, ProcessMesh, Program, ReshardFunction, Shard, hookimpl
 from meshpass.testing import assert_equals_reference, compile_program, local_shard, only_plugins, run_program, simulate
 from meshpass_overlap.sizes import Sizes
@@ -131,3 +134,21 @@ def test_only_like_collectives_share_a_bucket_and_uneven_pieces_survive():
             assert torch.equal(states[f"dst{i}"], local_shard(tensor, dst) * (4 if src == summed else 1))
 
     simulate(run, 4)
+
+
+def test_the_buffers_that_a_forward_has_written_travel_together():
+    def run():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(5))).double()
+        expected, world = copy.deepcopy(model), current_world()
+        model, _ = auto.parallelize(model, torch.optim.SGD(model.parameters(), 0.1))
+        for _ in range(2):
+            before = world.started["all_reduce"]
+            loss = model(BATCHES[0][world.rank]).sum()
+            started = world.started["all_reduce"] - before
+            loss.backward()
+            expected(BATCHES[0][0])
+        torch.testing.assert_close(model.module.state_dict(), expected.state_dict())
+        return started
+
+    assert simulate(run, 2) == [1, 1]
