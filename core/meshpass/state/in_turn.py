@@ -31,9 +31,17 @@ class InTurn:
         self._numbers = {name: number for number, name in enumerate(sources)}
         self._round = -1
         self._own: Source | None = None
+        self._room = torch.empty(0, dtype=torch.uint8)
 
     def __contains__(self, name: str) -> bool:
         return name in self._numbers
+
+    def _room_for(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        """Always the same memory, or the shards that stay would lie between the holes of slabs."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if len(self._room) < nbytes:
+            self._room = torch.empty(nbytes, dtype=torch.uint8, device=self._shards.device)
+        return self._room[:nbytes].view(dtype).view(shape)
 
     def receive(self, name: str, boxes: Collection[Box]) -> Source:
         """A source of just these boxes of the next tensor. Collective."""
@@ -47,7 +55,7 @@ class InTurn:
             )
         kept = {box: torch.empty(box_shape(box), dtype=source.dtype, device=shards.device) for box in boxes}
         for slab in _slabs(source):
-            tensor = torch.empty(box_shape(slab), dtype=source.dtype, device=shards.device)
+            tensor = self._room_for(box_shape(slab), source.dtype)
             if maker == shards.rank and self._own is not None:
                 tensor.copy_(self._own.read(slab))
             shards.broadcast(tensor, maker)
