@@ -40,6 +40,8 @@ def one_node_slurm(parent, environment):
     for name in ("state", "spool"):
         (folder / name).mkdir(parents=True)
     (folder / "slurm.conf").write_text(SETTINGS.format(host=socket.gethostname().partition(".")[0], folder=folder))
+    # No cgroups are mounted in the namespace. Told their version, slurmd does not look for them.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     (folder / "munge.key").write_bytes(secrets.token_bytes(64))
     (folder / "munge.key").chmod(0o600)
     path = f"{Path(sys.executable).parent}:{environment['PATH']}"
@@ -66,5 +68,6 @@ def one_node_slurm(parent, environment):
             process = stack.enter_context(subprocess.Popen(inside(*daemon), env=environment))
             stack.callback(process.terminate)
             time.sleep(1)
+            assert process.poll() is None, f"{daemon[0]} did not start"
         stack.callback(run, "scancel", "--partition=all")
         yield run
