@@ -1,6 +1,6 @@
 """Batch norm as two fused kernels with one sum between them, so that its statistics are those of all ranks.
 
-`moments` gives each channel's sum and sum of squares, and `normalise` applies a mean and a variance.
+`moments` gives each channel's sum and sum of squares, and `normalise` applies a mean and an inverse standard deviation.
 """
 
 from __future__ import annotations
@@ -26,15 +26,21 @@ def _moments(x: Tensor) -> Tensor:
     return torch.stack([mean, variance.addcmul_(mean, mean)]).mul_(x.numel() // x.shape[1])
 
 
-def _normalise(x: Tensor, statistics: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return aten.native_batch_norm.default(x, weight, bias, *statistics.unbind(), False, 0.0, eps)[0]  # type: ignore[no-any-return]
+def _affine(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    """`(x - mean) * scale + bias` for each channel, in one pass."""
+    return aten.native_batch_norm.default(x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]  # type: ignore[no-any-return]
+
+
+def _normalise(x: Tensor, statistics: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    mean, inverse = statistics.unbind()
+    return _affine(x, mean, inverse if weight is None else inverse * weight, bias)
 
 
 _LIBRARY = torch.library.Library("meshpass", "FRAGMENT")
 _LIBRARY.define("moments(Tensor x) -> Tensor")
 _LIBRARY.impl("moments", _moments, "CompositeExplicitAutograd")
 _LIBRARY.impl("moments", lambda x: x.new_empty(2, x.shape[1], dtype=torch.float64), "Meta")
-_LIBRARY.define("normalise(Tensor x, Tensor statistics, Tensor? weight, Tensor? bias, float eps) -> Tensor")
+_LIBRARY.define("normalise(Tensor x, Tensor statistics, Tensor? weight, Tensor? bias) -> Tensor")
 _LIBRARY.impl("normalise", _normalise, "CompositeImplicitAutograd")
 
 
@@ -42,18 +48,18 @@ def _moments_back(args: Mapping[str, Any], _results: Any, gradients: list[Tensor
     """`of_sum + 2 * of_squares * x`, in one pass."""
     x = args["x"]
     of_sum, of_squares = gradients[0].to(x.dtype).unbind()
-    statistics = torch.stack([torch.zeros_like(of_sum), torch.ones_like(of_sum)])
-    return [_normalise(x, statistics, 2 * of_squares, of_sum, 0.0)]
+    return [_affine(x, torch.zeros_like(of_sum), 2 * of_squares, of_sum)]
 
 
 def _normalise_back(args: Mapping[str, Any], _results: Any, gradients: list[Tensor]) -> list[Tensor]:
-    x, (mean, variance), weight, eps = args["x"], args["statistics"].unbind(), args["weight"], args["eps"]
-    gain, none = torch.ones_like(mean) if weight is None else weight, mean.new_empty(0)
-    of_x, of_weight, of_bias = aten.native_batch_norm_backward.default(
-        gradients[0], x, gain, mean, variance, none, none, False, eps, [True] * 3
+    x, (mean, inverse), weight = args["x"], args["statistics"].unbind(), args["weight"]
+    ones, none = torch.ones_like(mean), mean.new_empty(0)
+    gain = ones if weight is None else weight
+    scale = gain * inverse
+    of_x, of_scale, of_bias = aten.native_batch_norm_backward.default(
+        gradients[0], x, scale, mean, ones, none, none, False, 0.0, [True] * 3
     )
-    inverse = (variance + eps).rsqrt()
-    of_statistics = torch.stack([of_bias, of_weight * inverse * 0.5]) * (gain * -inverse)
+    of_statistics, of_weight = torch.stack([-of_bias * scale, of_scale * gain]), of_scale * inverse
     return [of_x, of_statistics, *[of_weight] * (weight is not None), *[of_bias] * (args["bias"] is not None)]
 
 
@@ -74,15 +80,16 @@ def decompose(builder: Builder, op: Op) -> list[Value | None]:
         sums = builder.create("meshpass.moments", [((2, x.shape[1]), torch.float64, None)], None, MOMENTS, x=x).result
         mean, squares = builder.call_op(aten.unbind.int, divided(builder, sums, count, torch.float64)).results
         variance = builder.call(aten.addcmul.default, squares, mean, mean, value=-1)
-        statistics = [mean, builder.call(aten.clamp.default, variance, 0)]
+        variance = builder.call(aten.clamp.default, variance, 0)
         if running[1] is not None:
             running = [moved(running[0], mean), moved(running[1], _unbiased(builder, sums, mean, count))]
     else:
-        statistics = [builder.cast(value, dtype) for value in running if value is not None]
+        mean, variance = (builder.cast(value, dtype) for value in running if value is not None)
+    inverse = builder.call(aten.rsqrt.default, builder.call(aten.add.Tensor, variance, op["eps"]))
     args = {name: op[name] and builder.cast(op[name], dtype) for name in ("weight", "bias")}
-    stacked = builder.cast(builder.call(aten.stack.default, statistics), dtype)
+    stacked = builder.cast(builder.call(aten.stack.default, [mean, inverse]), dtype)
     result = builder.create(
-        "meshpass.normalise", [(x.shape, dtype, None)], None, NORMALISE, x=x, statistics=stacked, **args, eps=op["eps"]
+        "meshpass.normalise", [(x.shape, dtype, None)], None, NORMALISE, x=x, statistics=stacked, **args
     ).result
     return [builder.cast(result, op["input"].tensor_dtype), None, None, *running]
 
