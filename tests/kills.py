@@ -18,6 +18,8 @@ from meshpass import auto
 from meshpass.distributed.consistency import digest
 
 LONGEST_LIFE = 0.25
+# A save waits for the one before it, so by this step of an attempt one is whole, however slow the host is.
+LATEST_START = 7
 
 
 class Outcome(NamedTuple):
@@ -27,12 +29,9 @@ class Outcome(NamedTuple):
 
 
 class Witness(auto.Callback):
-    def __init__(self, log, victims, delay):
-        self.log, self.victims, self.timer = (
-            log,
-            victims,
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)),
-        )
+    def __init__(self, log, victims, steps_left, delay):
+        self.log, self.victims, self.steps_left = log, victims, steps_left
+        self.timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL))
 
     def on_step(self, state):
         weights = state.engine.state_dict()
@@ -40,11 +39,12 @@ class Witness(auto.Callback):
             with self.log.open("a") as file:
                 file.write(f"{state.step} {digest(*weights.values())}\n")
         state.engine.state_dict()  # No rank dies before the first line is written.
-        if state.rank in self.victims and self.timer.ident is None:
+        self.steps_left -= 1
+        if state.rank in self.victims and self.steps_left == 0:
             self.timer.start()
 
 
-def train(folder, log, steps, victims=(), delay=0):
+def train(folder, log, steps, victims=(), start=0, delay=0):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 256), nn.BatchNorm1d(256), nn.Dropout(), nn.Linear(256, 4))
     data = torch.utils.data.TensorDataset(torch.randn(100, 16), torch.randn(100, 4))
@@ -53,7 +53,7 @@ def train(folder, log, steps, victims=(), delay=0):
     strategy = {"timeout": 60, "sharding": {"stage": 3}}
     engine = auto.Engine(model, F.mse_loss, optimizer, lr_scheduler=scheduler, strategy=strategy)
     saving = {"save_dir": folder, "save_freq": 2, "save_keep": 2, "resume": True} if folder else {}
-    engine.fit(data, 8, max_steps=steps, log_freq=None, callbacks=[Witness(log, victims, delay)], **saving)
+    engine.fit(data, 8, max_steps=steps, log_freq=None, callbacks=[Witness(log, victims, start, delay)], **saving)
 
 
 def logged(log):
@@ -64,9 +64,10 @@ def survive(folder, count):
     draws, mid_save, attempts = random.Random(0), 0, []
     for kill in range(count):
         victims, delay = draws.choice([(0,), (1,), (0, 1)]), draws.uniform(0, LONGEST_LIFE)
+        start = draws.randint(1, LATEST_START)
         left_before = set(folder.glob("run/data-*/.disposable"))
         with suppress(auto.RankError):
-            auto.launch(train, 2, (folder / "run", folder / f"{kill}.log", 10**9, victims, delay))
+            auto.launch(train, 2, (folder / "run", folder / f"{kill}.log", 10**9, victims, start, delay))
         mid_save += bool(set(folder.glob("run/data-*/.disposable")) - left_before)
         attempts.append(logged(folder / f"{kill}.log"))
     steps = max(max(one, default=0) for one in attempts) + 1
