@@ -158,6 +158,10 @@ def _compare(
         _gradients(run, part, wrt, [rows_of(seed, s, *cut) for seed, s in zip(seeds, found, strict=True)])
         for part, cut in zip(parts, cuts, strict=True)
     ]
+    if any(result.dtype is torch.float32 for result in whole):  # Then float64 gradients have its rounding too.
+        gradients, *of_parts = (
+            [t.float() if t.dtype is torch.float64 else t for t in row] for row in (gradients, *of_parts)
+        )
     agree = (
         _adds_up(full, pieces, shards[i], cuts) for i, full, *pieces in zip(wrt, gradients, *of_parts, strict=True)
     )
