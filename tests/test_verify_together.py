@@ -7,7 +7,7 @@ import transformers as hf
 
 from meshpass import auto
 from meshpass.hooks.registry import available_plugins
-from meshpass.plugin import PostPass, PrePass, RankBuilder, Role, hookimpl
+from meshpass.plugin import Builder, PostPass, PrePass, RankBuilder, Role, hookimpl
 from meshpass.testing import only_plugins
 
 EVERYTHING = {
@@ -51,6 +51,27 @@ def test_overflowing_steps_are_passed_over_and_a_skipped_unscale_is_found():
     with with_fault("meshpass_pre_passes", Forget()):
         report = auto.verify(*job, strategy)
     assert (report.failed_pass, report.op) == ("forget", "update") and "times the reference's" in str(report)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_a_fault_on_packed_rows_is_traced_to_its_op(micro_batches):
+    class Swap(PrePass):
+        name, after = "swap", ("unpad",)
+
+        def apply(self, program, context):
+            (op,) = program.find("aten.tanh")
+            op.result.replace_uses(Builder(program).before(op).call(torch.ops.aten.sigmoid.default, op["self"]))
+            program.erase(op)
+
+    def loss(logits, labels):
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
+    labels = torch.randint(3, (4, 6)).masked_fill(torch.arange(6) > torch.arange(4)[:, None], -100)
+    job = model, loss, torch.optim.AdamW(model.parameters()), (torch.randn(4, 6, 4), labels)
+    with with_fault("meshpass_pre_passes", Swap()):
+        report = auto.verify(*job, {"unpad": {}, "accumulate_steps": micro_batches})
+    assert (report.failed_pass, report.op) == ("swap", "aten.sigmoid"), report
 
 
 def test_the_planners_choice_is_what_is_verified():

@@ -325,7 +325,8 @@ class Stepper:
                 continue
             self._samples = streak.total if self._has_voted else self._samples
             if not running.checks.learn(self._world, outputs, self.capturer.paths, turned):
-                return {name: tensor for name, tensor in outputs.items() if not name.startswith(CHECK)}, running
+                # An output inside the micro-batches has a pair for its key.
+                return {key: tensor for key, tensor in outputs.items() if not str(key).startswith(CHECK)}, running
 
     def _run_once(self, running: RunningPlan, batch: Batch, task: Task, local: bool) -> dict[str, torch.Tensor]:
         updates = self.runtime.steps

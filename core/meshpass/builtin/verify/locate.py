@@ -10,7 +10,7 @@ import torch
 from meshpass.builtin.verify.compare import TOLERANCES, Comparison
 from meshpass.builtin.verify.probes import Reading, distance, magnitude, name_of
 from meshpass.builtin.verify.trial import Trial
-from meshpass.plugin import Op, Program, Value
+from meshpass.plugin import Op, Program, SymbolicSize, Value
 from meshpass.plugin.tools import run_on
 
 Readings = Mapping[int | None, Reading]
@@ -118,6 +118,8 @@ def _changed_on_the_way(ours: _Probed, op: Op, share: float) -> Finding | None:
 
 def _split_wrongly(ours: _Probed, op: Op, share: float) -> Finding | None:
     """Run the op on its full operands, and compare with the ranks' shards."""
+    if any(isinstance(size, SymbolicSize) for value in (*op.operands, *op.results) for size in value.shape):
+        return None  # Its readings are padded.
     operands = [ours.operand(op, position) for position in range(len(op.operands))]
     for micro in ours.result(op.results[0]) if op.results and all(operands) else ():
         given = [readings[micro].tensor for readings in operands]

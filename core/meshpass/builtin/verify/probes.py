@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from meshpass.plugin import Box, Builder, DistAttr, Op, OpDist, Partial, Program, Value, held_box
+from meshpass.plugin import Box, Builder, DistAttr, Op, OpDist, Partial, Program, SymbolicSize, Value, held_box
 from meshpass.plugin.tools import RankClass, box_index
 
 Place = tuple[int, str, Hashable]
@@ -23,6 +23,7 @@ _REDUCE: dict[str, Any] = {"sum": torch.sum, "avg": torch.mean, "max": torch.ama
 class Reading:
     """A global tensor, with a leading dim for each axis of a per-rank region that it lies in.
 
+    A dim whose size the data decides is padded with zeros to the largest of any rank.
     `spread` is the largest distance between two ranks' copies of one shard.
     """
 
@@ -116,13 +117,17 @@ class Probes:
 def _assembled(value: Value, pieces: Mapping[int, torch.Tensor]) -> Reading:
     dist: DistAttr = value.layout
     partial = [(axis, placement) for axis in dist.partial_axes if isinstance(placement := dist[axis], Partial)]
-    terms = torch.zeros([*(dist.mesh.size(axis) for axis, _ in partial), *value.shape], dtype=value.dtype)
+    shape = tuple(
+        max(shard.shape[dim] for shard in pieces.values()) if isinstance(size, SymbolicSize) else size
+        for dim, size in enumerate(value.shape)
+    )
+    terms = torch.zeros([*(dist.mesh.size(axis) for axis, _ in partial), *shape], dtype=value.dtype)
     seen: dict[tuple[tuple[int, ...], Box], torch.Tensor] = {}
     spread = 0.0
     for rank, shard in pieces.items():
-        term, box = tuple(dist.mesh.index(rank, axis) for axis, _ in partial), held_box(value.shape, dist, rank)
+        term, box = tuple(dist.mesh.index(rank, axis) for axis, _ in partial), held_box(shape, dist, rank)
         if (first := seen.setdefault((term, box), shard)) is shard:
-            terms[term][box_index(box)] = shard
+            terms[term][box_index(box)][tuple(map(slice, shard.shape))] = shard
         elif not torch.equal(first, shard):
             spread = max(spread, distance(first, shard))
     for dim, (axis, placement) in reversed(list(enumerate(partial))):
