@@ -72,7 +72,7 @@ def _of_plugins(cluster: Cluster, sharded: Settings) -> list[Case]:
         cases += [
             plain(f"expert in {dtype}", jobs.experts(bool(amp)), {**spread, **amp}),
             plain(f"unpad in {dtype}", packed, {"unpad": {}, **amp}),
-            plain(f"fusion in {dtype}", replace(llama, shows="summed_loss"), {"fusion": {"block_rows": 32}, **amp}),
+            plain(f"fusion in {dtype}", replace(llama, shows="= head("), {"fusion": {"block_rows": 32}, **amp}),
         ]
         for mode in ("heads", "gather", "ring") * (ranks % 2 == 0):
             split = {"mesh": {"dp": -1, "cp": 2}, "context": {"mode": mode}, **amp}
