@@ -119,7 +119,8 @@ def _run_rank(job: bytes, rank: int, nprocs: int, store: str, environment: dict[
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher takes Ctrl-C, and ends the ranks.
     threading.Thread(target=_die_with_launcher, args=(pipe,), daemon=True).start()
     os.environ.clear()
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(nprocs))
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs))
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))

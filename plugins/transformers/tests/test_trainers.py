@@ -104,7 +104,6 @@ def logged(trainer):
 
 
 def on_ranks(jobs, folder, output):
-    os.environ.update(LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE=str(dist.get_world_size()))
     found = []
     for number, (job, strategy, shares) in enumerate(jobs):
         wrap = lambda kind, strategy=strategy: parallelize(kind, strategy)  # noqa: E731
