@@ -36,7 +36,7 @@ from meshpass.hooks.registry import available_plugins, sound_registry
 from meshpass.hooks.strategy import is_reserved
 from meshpass.ir.signature import name_arguments, run_on
 from meshpass.layout import box_index
-from meshpass.state.checkpoint.folder import kept_in, save_tensors
+from meshpass.state.checkpoint.folder import kept_in, write_weights
 from meshpass.state.checkpoint.manifest import Manifest
 from meshpass.state.checkpoint.reader import Reader
 from meshpass.state.checkpoint.values import named_dtype
@@ -93,7 +93,6 @@ __all__ = [
     "rank_ranges",
     "restored_afterwards",
     "run_on",
-    "save_tensors",
     "schema",
     "share_mesh",
     "size",
@@ -101,4 +100,5 @@ __all__ = [
     "transfer_seconds",
     "tree_leaves",
     "whole_box",
+    "write_weights",
 ]

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 
 from meshpass.auto import CheckpointError
 from meshpass.builtin.export.pretrained import hollow_model, save_as_pretrained
-from meshpass.plugin.tools import Manifest, Reader, named_dtype, save_tensors, whole_box
+from meshpass.plugin.tools import Manifest, Reader, named_dtype, whole_box, write_weights
 
 
 def export_weights(checkpoint: Path, output: Path, follower: str | None = None, max_shard_size: str = "5GB") -> Path:
@@ -40,18 +38,7 @@ def export_weights(checkpoint: Path, output: Path, follower: str | None = None, 
             )
         file = output / "model.safetensors"
         config = None if manifest.model_config_json is None else ("config.json", manifest.model_config_json)
-    state = {key: read(name) for key, name in by_key.items()}
-    draft = file.with_name(f".{file.name}.partial")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        save_tensors(state, draft, {"format": "pt"})
-        os.replace(draft, file)
-        if config is not None:
-            (output / config[0]).write_text(config[1])
-    except (OSError, SafetensorError) as error:
-        if draft.is_file():
-            draft.unlink()
-        raise CheckpointError(f"{file} could not be written: {error}") from None
+    write_weights({key: read(name) for key, name in by_key.items()}, file, config)
     return file
 
 

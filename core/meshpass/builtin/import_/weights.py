@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -12,10 +11,9 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import SafetensorError
 
 from meshpass.auto import CheckpointError
-from meshpass.plugin.tools import save_tensors
+from meshpass.plugin.tools import write_weights
 
 _FILE_BYTES = 5 * 10**9
 _MODEL_NAMES = ("model", "module", "state_dict")
@@ -51,7 +49,7 @@ def import_weights(checkpoint: Path, output: Path, key: str | None = None) -> Pa
     for file, group in zip(files, groups, strict=True):
         state = {name: torch.empty(tensors[name].size, dtype=tensors[name].properties.dtype) for name in group}
         _read(checkpoint, state)
-        _write({names[name]: tensor for name, tensor in state.items()}, file)
+        write_weights({names[name]: tensor for name, tensor in state.items()}, file)
     if is_folder:
         index = {names[name]: file.name for file, group in zip(files, groups, strict=True) for name in group}
         (output / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
@@ -76,13 +74,3 @@ def _read(checkpoint: Path, state: dict[str, torch.Tensor]) -> None:
             dcp.load(state, checkpoint_id=checkpoint, no_dist=True)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise CheckpointError(f"{checkpoint} is damaged or incomplete: {str(error).splitlines()[-1]}") from None
-
-
-def _write(state: dict[str, torch.Tensor], file: Path) -> None:
-    draft = file.with_name(f".{file.name}.partial")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        save_tensors(state, draft, {"format": "pt"})
-        os.replace(draft, file)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{file} could not be written: {error}") from None

@@ -52,6 +52,21 @@ def save_tensors(tensors: dict[str, torch.Tensor], file: Path, metadata: dict[st
         file.chmod(mode)
 
 
+def write_weights(state: dict[str, torch.Tensor], file: Path, config: tuple[str, str] | None = None) -> None:
+    """Write a `.safetensors` file whole or not at all. `config` is the name and text of a file to put beside it."""
+    draft = file.with_name(f".{file.name}.partial")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        save_tensors(state, draft, {"format": "pt"})
+        os.replace(draft, file)
+        if config is not None:
+            file.with_name(config[0]).write_text(config[1])
+    except (OSError, SafetensorError) as error:
+        if draft.is_file():
+            draft.unlink()
+        raise CheckpointError(f"{file} could not be written: {error}") from None
+
+
 def require_writable(folder: Path) -> None:
     """Refuse a folder that cannot be written to, or whose manifest is not a checkpoint's."""
     try:
