@@ -1,6 +1,7 @@
 """Batch norm as two fused kernels with one sum between them, so that its statistics are those of all ranks.
 
 `moments` gives each channel's sum and sum of squares, and `normalise` applies a mean and an inverse standard deviation.
+Those two carry no gradient: backward goes straight to the `means` that they were made from, in far fewer kernels.
 """
 
 from __future__ import annotations
@@ -28,11 +29,15 @@ def _moments(x: Tensor) -> Tensor:
 
 def _affine(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     """`(x - mean) * scale + bias` for each channel, in one pass."""
-    return aten.native_batch_norm.default(x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]  # type: ignore[no-any-return]
+    return aten.native_batch_norm.default(x, scale, bias, mean, _filled(mean, 1), False, 0.0, 0.0)[0]  # type: ignore[no-any-return]
 
 
-def _normalise(x: Tensor, statistics: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    mean, inverse = statistics.unbind()
+def _filled(like: Tensor, number: float) -> Tensor:
+    """It reads no tensor, so it is made once."""
+    return torch.full(like.shape, number, dtype=like.dtype, device=like.device)
+
+
+def _normalise(x: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any) -> Tensor:
     return _affine(x, mean, inverse if weight is None else inverse * weight, bias)
 
 
@@ -40,7 +45,10 @@ _LIBRARY = torch.library.Library("meshpass", "FRAGMENT")
 _LIBRARY.define("moments(Tensor x) -> Tensor")
 _LIBRARY.impl("moments", _moments, "CompositeExplicitAutograd")
 _LIBRARY.impl("moments", lambda x: x.new_empty(2, x.shape[1], dtype=torch.float64), "Meta")
-_LIBRARY.define("normalise(Tensor x, Tensor statistics, Tensor? weight, Tensor? bias) -> Tensor")
+_LIBRARY.define(
+    "normalise(Tensor x, Tensor mean, Tensor inverse, Tensor? weight, Tensor? bias, Tensor? means, bool is_alone)"
+    " -> Tensor"
+)
 _LIBRARY.impl("normalise", _normalise, "CompositeImplicitAutograd")
 
 
@@ -48,19 +56,37 @@ def _moments_back(args: Mapping[str, Any], _results: Any, gradients: list[Tensor
     """`of_sum + 2 * of_squares * x`, in one pass."""
     x = args["x"]
     of_sum, of_squares = gradients[0].to(x.dtype).unbind()
-    return [_affine(x, torch.zeros_like(of_sum), 2 * of_squares, of_sum)]
+    return [_affine(x, _filled(of_sum, 0), 2 * of_squares, of_sum)]
 
 
-def _normalise_back(args: Mapping[str, Any], _results: Any, gradients: list[Tensor]) -> list[Tensor]:
-    x, (mean, inverse), weight = args["x"], args["statistics"].unbind(), args["weight"]
-    ones, none = torch.ones_like(mean), mean.new_empty(0)
-    gain = ones if weight is None else weight
-    scale = gain * inverse
-    of_x, of_scale, of_bias = aten.native_batch_norm_backward.default(
-        gradients[0], x, scale, mean, ones, none, none, False, 0.0, [True] * 3
-    )
-    of_statistics, of_weight = torch.stack([-of_bias * scale, of_scale * gain]), of_scale * inverse
-    return [of_x, of_statistics, *[of_weight] * (weight is not None), *[of_bias] * (args["bias"] is not None)]
+def _normalise_back(args: Mapping[str, Any], _results: Any, gradients: list[Tensor]) -> list[Tensor | None]:
+    x, mean, inverse, weight = args["x"], args["mean"], args["inverse"], args["weight"]
+    ones, none, of_means = _filled(mean, 1), torch.zeros(0, dtype=mean.dtype, device=mean.device), []
+    if args["is_alone"]:
+        of_x, of_weight, of_bias = aten.native_batch_norm_backward.default(
+            gradients[0], x, ones if weight is None else weight, None, None, mean, inverse, True, 0.0, [True] * 3
+        )
+    else:
+        scale = inverse if weight is None else inverse * weight
+        of_x, of_scale, of_bias = aten.native_batch_norm_backward.default(
+            gradients[0], x, scale, mean, ones, none, none, False, 0.0, [True] * 3
+        )
+        of_weight = of_scale * inverse
+        if args["means"] is not None:
+            slope = of_weight * inverse * scale
+            of_means = [torch.stack([torch.addcmul(slope * mean, of_bias, scale, value=-1), slope * -0.5]).double()]
+    return [of_x, None, None, *[of_weight] * (weight is not None), *[of_bias] * (args["bias"] is not None), *of_means]
+
+
+def _normalise_rule(op: Op) -> Rule:
+    x = "_c" + "_" * (len(op["x"].shape) - 2) if op["is_alone"] else "nc..."
+    return Rule.of(op, [x, *("_c" if value is op["means"] else "c" for value in op.operands[1:])], [x])
+
+
+def note_alone(op: Op) -> None:
+    """The statistics of this `normalise` are those of the tensor that a rank has, so one kernel is its backward."""
+    if op["means"] is not None:
+        op.set_args(means=None, is_alone=True)
 
 
 def decompose(builder: Builder, op: Op) -> list[Value | None]:
@@ -72,13 +98,14 @@ def decompose(builder: Builder, op: Op) -> list[Value | None]:
         if old is None:
             return None
         new = builder.cast(builder.call(aten.detach.default, new), old.tensor_dtype)
-        kept = builder.call(aten.mul.Tensor, old, 1 - op["momentum"])
-        return builder.call(aten.add.Tensor, kept, new, alpha=op["momentum"])
+        return builder.call(aten.lerp.Scalar, old, new, op["momentum"])
 
+    means = None
     if op.args.get("training", False):
         count = x.numel // x.shape[1]
         sums = builder.create("meshpass.moments", [((2, x.shape[1]), torch.float64, None)], None, MOMENTS, x=x).result
-        mean, squares = builder.call_op(aten.unbind.int, divided(builder, sums, count, torch.float64)).results
+        means = divided(builder, sums, count, torch.float64)
+        mean, squares = builder.call_op(aten.unbind.int, builder.call(aten.detach.default, means)).results
         variance = builder.call(aten.addcmul.default, squares, mean, mean, value=-1)
         variance = builder.call(aten.clamp.default, variance, 0)
         if running[1] is not None:
@@ -86,10 +113,10 @@ def decompose(builder: Builder, op: Op) -> list[Value | None]:
     else:
         mean, variance = (builder.cast(value, dtype) for value in running if value is not None)
     inverse = builder.call(aten.rsqrt.default, builder.call(aten.add.Tensor, variance, op["eps"]))
-    args = {name: op[name] and builder.cast(op[name], dtype) for name in ("weight", "bias")}
-    stacked = builder.cast(builder.call(aten.stack.default, [mean, inverse]), dtype)
+    given = {"mean": mean, "inverse": inverse, "weight": op["weight"], "bias": op["bias"]}
+    args = {name: value and builder.cast(value, dtype) for name, value in given.items()}
     result = builder.create(
-        "meshpass.normalise", [(x.shape, dtype, None)], None, NORMALISE, x=x, statistics=stacked, **args
+        "meshpass.normalise", [(x.shape, dtype, None)], None, NORMALISE, x=x, **args, means=means, is_alone=False
     ).result
     return [builder.cast(result, op["input"].tensor_dtype), None, None, *running]
 
@@ -105,8 +132,5 @@ MOMENTS, NORMALISE = torch.ops.meshpass.moments.default, torch.ops.meshpass.norm
 
 RECORDS = [
     ("meshpass.moments", OpRecord(lambda op: Rule.of(op, ["nc..."], ["_c"]), None, "full", _moments_back)),
-    (
-        "meshpass.normalise",
-        OpRecord(lambda op: Rule.of(op, ["nc...", "_c", "c", "c"], ["nc..."]), None, "full", _normalise_back),
-    ),
+    ("meshpass.normalise", OpRecord(_normalise_rule, None, "full", _normalise_back)),
 ]

@@ -11,7 +11,7 @@ from meshpass.compiler.shares.by_totals import ByTotals, is_count
 from meshpass.ir import Builder, Op, Program, Value
 from meshpass.layout import Replicate, Shard
 from meshpass.ops import RuleTable
-from meshpass.ops.batch_norm import MOMENTS
+from meshpass.ops.batch_norm import MOMENTS, NORMALISE, note_alone
 
 aten = torch.ops.aten
 
@@ -58,6 +58,8 @@ class OwnShares(ByTotals):
             self._statistics.add(total := self.total(Builder(self.program).after(op), op.result))
             op.result.replace_uses(total)
         else:
+            if op.target is NORMALISE and op["means"] in self.own:
+                note_alone(op)
             self.own.update(op.results)
 
     def _of_first_rank(self, builder: Builder, value: Value) -> Value:
