@@ -14,6 +14,8 @@ from meshpass.errors import MeshpassError
 _PAST_THE_DISPATCHER = {"numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__format__"}
 _PAST_THE_DISPATCHER |= {"data", "share_memory_", "apply_", "map_", "__cuda_array_interface__"}
 _READ_OFTEN = {"shape", "dtype", "device", "requires_grad", "grad", "numel", "_version", "__hash__"}
+_OF_EVERY_STEP = {torch.Tensor.grad.__get__, torch.Tensor.grad.__set__, torch.Tensor.requires_grad.__get__}  # type: ignore[union-attr, attr-defined]
+"""`zero_grad` and clipping use these several times for each parameter."""
 _OF_THE_SHAPE = {"stride", "is_contiguous", "dim_order"}
 _FACTORIES = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
 _FACTORIES |= {f"new_{fill}" for fill in ("empty", "zeros", "ones", "full", "tensor")}
@@ -59,6 +61,9 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _OF_EVERY_STEP:
+            with without_subclasses():
+                return func(*args)
         leaves = args if args and isinstance(args[0], Placeholder) else tree_leaves((args, kwargs))
         first = next(arg for arg in leaves if isinstance(arg, Placeholder))
         return without_values(func, args, kwargs or {}, first.why)
