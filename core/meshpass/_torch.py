@@ -651,3 +651,29 @@ def quiet_fakes() -> Iterator[None]:
         yield
     finally:
         logger.disabled = was_disabled
+
+
+@contextmanager
+def size_arithmetic_remembered() -> Iterator[None]:
+    """Each fake tensor works out its strides and storage anew, with the same few formulas in every layer."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.fx.experimental.sym_node import SymNode
+
+    def remembering(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        known: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+        def remembered(left: Any, right: Any) -> Any:
+            # A size without a hint depends on data, and under the proxy mode the operation has to be recorded.
+            if not (type(left.hint) is type(right.hint) is int) or get_proxy_mode():
+                return operation(left, right)
+            if (key := (left.shape_env, left._expr, right._expr)) not in known:
+                known[key] = vars(operation(left, right)).copy()
+            result = object.__new__(SymNode)  # The tracer tells sizes apart by identity.
+            vars(result).update(known[key])
+            return result
+
+        return remembered
+
+    names = ("_add", "_sub", "_mul", "_eq", "_ne", "_lt", "_le", "_gt", "_ge", "_sym_max")
+    with patch.multiple(SymNode, **{name: remembering(getattr(SymNode, name)) for name in names}):
+        yield

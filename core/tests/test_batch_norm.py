@@ -1,5 +1,7 @@
 """Batch norm as fused kernels, and the channels-last form."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -23,6 +25,27 @@ def test_a_layer_has_one_small_collective_each_way():
         plan = assert_equals_reference(make, [batch(), batch()], ranks=2)
     reduced = [op.role.name for op in plan.program(0).find("all_reduce") if op.operands[0].shape == (2, 4)]
     assert reduced == ["FORWARD"] * 2 + ["BACKWARD"] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*mixes the samples")
+@pytest.mark.parametrize("strategy", [{}, {"accumulate_steps": 2}])
+def test_backward_is_one_kernel_where_a_ranks_statistics_are_its_own(strategy):
+    class WithLoss(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).square().mean()
+
+    def run():
+        torch.manual_seed(0)
+        plain, x = WithLoss(*make()[0]), torch.randn(4, 3, 6, 6).double()
+        model, _ = auto.parallelize(copy.deepcopy(plain), None, strategy)
+        model(x).backward()
+        parts = x.chunk(strategy.get("accumulate_steps", 1))
+        (sum(map(plain, parts)) / len(parts)).backward()
+        torch.testing.assert_close(*([one.grad for one in side.parameters()] for side in (model, plain)))
+        return [call.name for call in auto.engine_of(model).parts.stepper.last_plan.kernels(0).calls]
+
+    kernels = simulate(run, 2)[0]
+    assert kernels.count("native_batch_norm") == kernels.count("native_batch_norm_backward") == 2
 
 
 def test_a_large_mean_cancels_nothing():

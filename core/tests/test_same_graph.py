@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from scripts import assert_same_script, train
 from small_jobs import batch, batches, job, mlp, sgd
 from torch import nn
+from torch.export import ExportedProgram
 
 from meshpass import auto
 from meshpass.testing import assert_equals_reference, only_plugins, simulate, this_rank
@@ -92,6 +93,25 @@ def test_torchs_checks_of_values_still_raise(forward, message, micro_batches):
     assert simulate(run, 2, [2])[0].isfinite()
     with pytest.raises(RuntimeError, match=message):
         simulate(run, 2, [3])
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_fresh_constant_and_uneven_chunks_need_no_second_trace(writes, monkeypatch):
+    class Cached(nn.Linear):
+        def forward(self, x):
+            first, *_, last = torch.cat([torch.tensor([]), super().forward(x)], 0).chunk(3, dim=-1)
+            shift = torch.tensor([1.0, 2.0, 3.0])
+            return first * last + (shift.mul_(2) if writes else shift)
+
+    def make():
+        model = Cached(4, 7).double()
+        return model, F.mse_loss, torch.optim.SGD(model.parameters(), 0.1)
+
+    traces, trace = [], ExportedProgram.run_decompositions
+    monkeypatch.setattr(ExportedProgram, "run_decompositions", lambda *args: traces.append(1) or trace(*args))
+    data = [(torch.randn(rows, 4).double(), torch.randn(rows, 3).double()) for rows in (4, 6, 8)]
+    assert_equals_reference(make, data, ranks=2)
+    assert bool(traces) == writes
 
 
 def test_byte_labels():

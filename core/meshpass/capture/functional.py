@@ -11,6 +11,8 @@ from torch.fx import GraphModule, Node
 from meshpass._torch import OpOverload, is_composite, is_from_data, schema, tree_leaves
 from meshpass.ir.signature import kind_of
 
+aten = torch.ops.aten
+
 _DECOMPOSED_HERE = frozenset(
     f"aten.{name}"
     for name in "reshape reshape_as view_as flatten unflatten expand_as contiguous to type_as dropout".split()
@@ -21,7 +23,11 @@ _DECOMPOSED_HERE = frozenset(
 def functional(exported: ExportedProgram) -> ExportedProgram:
     """torch's way to it traces the graph again, which takes as long as the export. Most graphs have it already."""
     subgraphs = [one for one in exported.graph_module.modules() if isinstance(one, GraphModule)]
-    if all(_is_functional(node) for graph in subgraphs for node in graph.graph.nodes if node.op == "call_function"):
+    calls = [node for graph in subgraphs for node in graph.graph.nodes if node.op == "call_function"]
+    respelled = {node: plain for node in calls if (plain := _plainer(node))}
+    if all(node in respelled or _is_functional(node) for node in calls):
+        for node, (target, args) in respelled.items():
+            node.target, node.args = target, (node.args[0], *args)
         _inline_regions(exported.graph_module)
         return exported
     # Export wraps autocast and grad-mode regions in subgraphs. Inlining calls those as plain functions, which drops the
@@ -30,6 +36,20 @@ def functional(exported: ExportedProgram) -> ExportedProgram:
         vars(subgraph)["forward"] = torch.fx.Interpreter(subgraph).run
     decomposed: ExportedProgram = exported.run_decompositions({})
     return decomposed
+
+
+def _plainer(node: Node) -> tuple[OpOverload, tuple[int, ...]] | None:
+    """A functional op that does the same to the first operand, and its other arguments."""
+    if node.kwargs or not node.args or not isinstance(source := node.args[0], Node):
+        return None
+    if node.target is aten.detach_.default:  # As in `torch.tensor([])`, with which a key/value cache starts.
+        is_fresh = source.target is aten.lift_fresh_copy.default and len(source.users) == 1
+        return (aten.detach.default, ()) if is_fresh else None
+    if node.target is aten.chunk.default and not any(map(is_from_data, shape := source.meta["val"].shape)):
+        chunks, dim = (*node.args[1:], 0)[:2]
+        if isinstance(dim, int) and isinstance(chunks, int) and isinstance(size := shape[dim], int) and size:
+            return aten.split.Tensor, (-(-size // chunks), dim)
+    return None
 
 
 def _is_functional(node: Node) -> bool:

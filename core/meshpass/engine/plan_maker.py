@@ -13,6 +13,7 @@ from meshpass.codegen.kernel_passes import kernel_passes_of
 from meshpass.compiler import Request
 from meshpass.compiler.batch_form import MICRO
 from meshpass.compiler.pass_runner import offered_passes
+from meshpass.compiler.garbage import collector_paused
 from meshpass.distributed.consistency import digest
 from meshpass.engine.plan import Plan
 from meshpass.engine.running import RunningPlan
@@ -78,6 +79,12 @@ class PlanMaker:
         return running
 
     def _running(self, request: Request) -> RunningPlan:
+        running = self._generated(request)
+        running.compile_graphs()  # Before any batch is taken, since the back end may add conditions.
+        return running
+
+    @collector_paused()
+    def _generated(self, request: Request) -> RunningPlan:
         capturer, batch = request.capturer, request.batch
         shared = (
             digest(batch.signature(), request.shapes, capturer.paths.state()),
@@ -93,9 +100,7 @@ class PlanMaker:
         if None in captures:
             plan = self._compile(request)
             captures = list(plan.compiled.captures)
-        running = RunningPlan(plan, self._runtime, [one.guards for one in captures if one])
-        running.compile_graphs()  # Before any batch is taken, since the back end may add conditions.
-        return running
+        return RunningPlan(plan, self._runtime, [one.guards for one in captures if one])
 
 
 def _static_part(strategy: Strategy, runtime: Runtime) -> str:

@@ -117,6 +117,8 @@ def _source_of(package: object) -> str:
 
 def _stable(item: Any) -> str:
     """As `repr`, without addresses and without the order of sets."""
+    if item is None or type(item) in (str, int, bool, float):
+        return repr(item)
     if isinstance(item, Identity):
         return _stable(item.item)
     if isinstance(item, tuple | list):

@@ -30,6 +30,7 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self._numbers: dict[Op | Value, int] = {}
         self._waiting: list[Op | Value] = []
+        self._plain_kinds: set[type] = set()
 
     def write(self, item: Any) -> None:
         """What `Reader.read` gives back."""
@@ -40,7 +41,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(None)
 
     def persistent_id(self, item: Any) -> Any:
-        kind = type(item)
+        if (kind := type(item)) in self._plain_kinds:  # It is asked of every number and name, millions of times.
+            return None
         if kind is Op or kind is Value:
             if item not in self._numbers:
                 self._numbers[item] = len(self._numbers)
@@ -58,6 +60,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             return "class", item.__qualname__
         if issubclass(kind, torch.nn.Module | torch.nn.Parameter | FakeTensor):
             raise NotStorableError(f"it holds a {kind.__name__}")
+        if kind is not dict and not issubclass(kind, type):
+            self._plain_kinds.add(kind)
         return None
 
 
