@@ -12,8 +12,8 @@ from meshpass.codegen import Runtime
 from meshpass.codegen.kernel_passes import kernel_passes_of
 from meshpass.compiler import Request
 from meshpass.compiler.batch_form import MICRO
-from meshpass.compiler.pass_runner import offered_passes
 from meshpass.compiler.garbage import collector_paused
+from meshpass.compiler.pass_runner import offered_passes
 from meshpass.distributed.consistency import digest
 from meshpass.engine.plan import Plan
 from meshpass.engine.running import RunningPlan
