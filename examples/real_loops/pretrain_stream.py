@@ -36,8 +36,8 @@ def main() -> None:
     ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     matrices = dict.fromkeys(weight for weight in model.parameters() if weight.ndim == 2 and weight not in ends)
     optimizers = [
-        torch.optim.Muon(list(matrices), lr=3e-3),
-        torch.optim.AdamW([weight for weight in model.parameters() if weight not in matrices], lr=1e-3),
+        torch.optim.Muon(list(matrices), lr=2e-2),
+        torch.optim.AdamW([weight for weight in model.parameters() if weight not in matrices], lr=3e-3),
     ]
     warm_ups = [torch.optim.lr_scheduler.LinearLR(optimizer, 0.2) for optimizer in optimizers]
     strategy = {"sharding": {"stage": 3}, "max_grad_norm": 1.0}
