@@ -1,5 +1,7 @@
 """Evaluation and prediction."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -96,3 +98,20 @@ def test_labels_are_recognised_by_the_models_signature_or_asked_about():
 def test_outputs_without_a_row_a_sample_are_never_averaged():
     model = nn.Sequential(nn.Linear(4, 2), nn.Flatten(0)).double()
     torch.testing.assert_close(torch.cat(auto.Engine(model).predict(TensorDataset(X[:8]), 4)), model(X[:8]).detach())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y: nn.functional.cross_entropy(z[y >= 0], y[y >= 0]),
+        lambda z, y: nn.functional.mse_loss(z[y >= 0], torch.ones_like(z)[y >= 0]) + z[y > 0].mean() / 2,
+        lambda z, y: nn.functional.cross_entropy(z, y).nan_to_num(),
+    ],
+)
+def test_a_mean_over_picked_rows_is_that_of_the_whole_data_set(loss):
+    torch.manual_seed(0)
+    model, x = nn.Linear(8, 4).double(), torch.randn(12, 8).double()
+    y = torch.tensor([1, 2, 0, 3, -100, -100, -100, -100, -100, 2, -100, -100])
+    data = torch.utils.data.TensorDataset(x, y)
+    found = simulate(lambda: auto.Engine(copy.deepcopy(model), loss).evaluate(data, 4)["loss"], 2)
+    assert found == pytest.approx([loss(model(x), y).item()] * 2, rel=1e-9)

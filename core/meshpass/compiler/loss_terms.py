@@ -17,6 +17,8 @@ aten = torch.ops.aten
 MEAN, WEIGHT, TOTAL, REST = "(mean", "(weight", "(total", "(rest"
 """They start the names of outputs: a mean and its count, a sum over the samples, and any other term."""
 LOSS_COUNT = "loss_count"
+_PASSED_THROUGH = ("aten.neg", "aten.nan_to_num")
+"""A mean over nothing is NaN, and has no weight whatever a script puts in its place."""
 
 
 def report_loss_terms(program: Program) -> None:
@@ -50,7 +52,7 @@ def _terms(value: Value, factor: float) -> Iterator[tuple[Value, float]]:
     op = value.producer
     if op is None or any(operand.numel != 1 for operand in op.operands) or _is_division_by_count(op):
         yield value, factor
-    elif op.record.is_cast or (op.record.rearranges and len(op.operands) == 1) or op.kind == "aten.neg":
+    elif op.record.is_cast or (op.record.rearranges and len(op.operands) == 1) or op.kind in _PASSED_THROUGH:
         yield from _terms(op.operands[0], -factor if op.kind == "aten.neg" else factor)
     elif op.kind in ("aten.add", "aten.sub") and len(op.operands) == 2 and _is_number(alpha := op.args.get("alpha", 1)):
         yield from _terms(op["self"], factor)
@@ -91,7 +93,17 @@ def _count_of(value: Value, from_batch: set[Value]) -> Any:
     # A count is often clamped, or given a little extra, to keep it from being zero.
     while (source := count.producer) is not None and len(source.operands) == 1 and _only_guards(source):
         count = source.operands[0]
-    return count if count in from_batch and source is not None and source.kind == "aten.sum" else None
+    is_mean = op.tags.get(COUNT, (None,))[0] == op.result.name
+    return count if count in from_batch and (is_mean or _counts(count)) else None
+
+
+def _counts(value: Value) -> bool:
+    """Whether it is a sum, or the size of what a mask has picked."""
+    if (op := value.producer) is None:
+        return False
+    if op.kind == "meshpass.formula":
+        return all(map(_counts, op.operands))
+    return op.kind == "aten.sum" or (op.kind == "function" and not value.is_differentiable)
 
 
 def _only_guards(op: Op) -> bool:
