@@ -675,5 +675,6 @@ def size_arithmetic_remembered() -> Iterator[None]:
         return remembered
 
     names = ("_add", "_sub", "_mul", "_eq", "_ne", "_lt", "_le", "_gt", "_ge", "_sym_max")
-    with patch.multiple(SymNode, **{name: remembering(getattr(SymNode, name)) for name in names}):
+    patched: dict[str, Any] = {name: remembering(getattr(SymNode, name)) for name in names}
+    with patch.multiple(SymNode, **patched):
         yield

@@ -347,6 +347,46 @@ def test_a_number_that_changes_between_two_forwards():
     assert_same_loop(lambda wrap, rank: loop(wrap, rank, Gated(), step))
 
 
+class Memory:
+    length = 3
+
+
+class Remembering(nn.Linear):
+    def forward(self, x, memory=None):
+        return super().forward(x) + (0 if memory is None else memory.length), Memory()
+
+
+def test_a_cache_that_was_left_out_raises_when_it_is_used():
+    def script():
+        model, x = auto.parallelize(Remembering(8, 2), None)[0], torch.ones(2, 8)
+        _, memory = model(x)
+        assert not hasattr(memory, "to")
+        for use in (lambda: model(x, memory), lambda: memory.length):
+            with pytest.raises(auto.MeshpassError, match="does not keep the Memory"):
+                use()
+
+    simulate(script, 2)
+
+
+def test_a_write_to_a_sharded_models_state_dict_is_loaded_or_raises():
+    def script():
+        model, x = auto.parallelize(nn.Linear(8, 2, bias=False), None, {"sharding": {"stage": 3}})[0], torch.ones(2, 8)
+        model(x)
+        kept = model.state_dict()
+        with auto.engine_of(model).gathered(), torch.no_grad():
+            model.module.weight.fill_(1)
+        assert model(x).eq(8).all()
+        kept["module.weight"].fill_(2)
+        model.state_dict()
+        with pytest.raises(auto.MeshpassError, match=r"module\.weight was written to in a state_dict"):
+            model(x)
+        (again := model.state_dict())["module.weight"].mul_(3)
+        model.load_state_dict(again)
+        assert model(x).eq(24).all()
+
+    simulate(script, 2)
+
+
 class Filtering(nn.Module):
     def __init__(self):
         super().__init__()

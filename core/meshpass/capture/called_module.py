@@ -28,7 +28,7 @@ from meshpass._torch import (
 from meshpass.capture.batch import PLAIN, Batch
 from meshpass.capture.captured_module import CapturedModule, OutputForm, Task
 from meshpass.capture.guards.numbers import Number
-from meshpass.errors import CaptureError
+from meshpass.errors import BatchError, CaptureError, MeshpassError
 
 OUTPUT, KEPT, WRITTEN = "(output", "(kept", "(written"
 """They start the names of the tensors that a call returns, leaves in attributes, and changes among its arguments."""
@@ -47,11 +47,31 @@ class _Fields:
 register_container(_Fields, lambda one: (one.fields, one.kind), lambda fields, kind: _Fields(kind, fields))
 
 
+class _LeftOutError(MeshpassError, AttributeError):
+    """Libraries ask any output whether it has a `to` or a `detach`."""
+
+
+@dataclass(frozen=True)
+class _LeftOut:
+    """Stands for an output such as a key-value cache. A model would take None for no cache, and go on without."""
+
+    kind: str = "object"
+
+    def why(self) -> str:
+        return (
+            f"A compiled call does not keep the {self.kind} that the model returns.\n"
+            "  Make it yourself and pass it to the first call too, which then runs eagerly."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        raise _LeftOutError(self.why())
+
+
 def opened(tree: Any) -> Any:
     """The tree, with dataclasses and the like made into nodes of it."""
 
     def of(leaf: Any) -> Any:
-        is_record = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)
+        is_record = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type | _LeftOut)
         if is_record and not hasattr(leaf, "__dict__"):
             return _Fields(type(leaf), opened({f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}))
         if is_record or isinstance(leaf, SimpleNamespace | UserDict):
@@ -80,6 +100,8 @@ def batch_of_call(
     entries = {f"{_POSITIONAL}{position}": arg for position, arg in enumerate(args)} | dict(kwargs)
     if not all(isinstance(entry, (torch.Tensor, *PLAIN)) for entry in entries.values()):
         entries = opened(entries)
+        for leaf in (leaf for leaf in tree_leaves(entries) if isinstance(leaf, _LeftOut)):
+            raise BatchError(leaf.why())
     # The path is in a key, so that it is part of the batch's signature.
     batch = Batch.of(entries | ({_AUTOCAST: autocast} if autocast else {}) | ({CALLEE + path: True} if path else {}))
     wanted = tuple(i for i, tensor in enumerate(batch.tensors) if tensor.requires_grad and torch.is_grad_enabled())
@@ -95,7 +117,7 @@ class CallForm(OutputForm):
 
     @classmethod
     def of(cls, output: Any) -> tuple[OutputForm, dict[str, torch.Tensor]]:
-        """The form and the tensors, each named by its place. What is neither plain nor a tensor becomes None."""
+        """The form and the tensors, each named by its place. What is neither plain nor a tensor is left out."""
         places, leaves, structure = tree_flatten_with_names(opened(output))
         for leaf in filter(_hides_results, leaves):
             raise CaptureError(f"The model returns tensors in a {type(leaf).__name__}.\n  Use a tuple or a dataclass.")
@@ -108,7 +130,10 @@ class CallForm(OutputForm):
         if not tensors:
             raise CaptureError(f"The model returns a {type(output).__name__}.\n  Return tensors, in tuples or dicts.")
         names = tuple(name if (name := f"{OUTPUT}{place})") in tensors else None for place in places)
-        constants = tuple(leaf if type(leaf) in PLAIN else None for leaf in leaves)
+        constants = tuple(
+            leaf if type(leaf) in PLAIN else None if name else _LeftOut(type(leaf).__name__)
+            for name, leaf in zip(names, leaves, strict=True)
+        )
         return cls(structure, names, constants, numbers), tensors
 
     def rebuild(self, tensors: Mapping[str, Any]) -> Any:

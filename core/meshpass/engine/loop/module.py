@@ -53,6 +53,11 @@ class LoopEngine(Engine):
             return module(*args, **kwargs)
         stepper.claim()
         differentiates = torch.is_grad_enabled() and stepper.has_gradients(module, (args, kwargs))
+        try:
+            self._state_dicts.require_unwritten()
+        except MeshpassError as error:
+            with stepper.compiled_code():
+                stepper.fail_together(error, "train" if differentiates else "predict")
         if differentiates or self._view.is_spread or stepper.may_draw(module):
             return call_model(stepper, path, args, kwargs, differentiates)
         # No other rank is needed, so one rank may evaluate alone, or more batches than the others.

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from meshpass._torch import version
 from meshpass.distributed.consistency import meet
 from meshpass.distributed.faults import reporting_faults
+from meshpass.errors import MeshpassError
 from meshpass.state.model_view import ModelView
 from meshpass.state.several import members_of
 from meshpass.state.store import Store
@@ -27,11 +29,14 @@ class StateDicts:
     def __init__(self, store: Store, view: ModelView, timeout: float) -> None:
         self._store, self._view, self._timeout, self._open = store, view, timeout, ExitStack()
         model, local = store.subject.model, store.optimizer.local
+        self._copies: dict[str, torch.Tensor] = {}
+        """For each gathered tensor of the last state dict, an empty one that shares its count of writes."""
+        self._gathered: set[int] = set()
         _owners[id(model)] = self
         model.register_state_dict_pre_hook(_gather_weights)
-        model.register_state_dict_post_hook(_release_weights)
+        model.register_state_dict_post_hook(_hand_over_weights)
         model.register_load_state_dict_pre_hook(_gather_weights)
-        model.register_load_state_dict_post_hook(_release_weights)
+        model.register_load_state_dict_post_hook(_take_loaded_weights)
         for optimizer in members_of(local.optimizer) if local else ():
             _owners[id(optimizer)] = self
             optimizer.register_state_dict_pre_hook(_gather_state, prepend=True)
@@ -48,6 +53,32 @@ class StateDicts:
             self._meet("weights of a state_dict or load_state_dict are")
             self._view.show()
             self._open.callback(self._view.hide)
+            self._open.callback(self._gathered.clear)
+            store = self._store
+            freed = (name for name in store.subject.tensors if store.is_spread(name) and store.shown_copy(name) is None)
+            self._gathered.update(store.subject.tensors[name].tensor.data_ptr() for name in freed)
+
+    def watch_copies(self, state_dict: dict[str, Any]) -> None:
+        """Under DDP, a write to a tensor of a state dict changes the model."""
+        for key, tensor in state_dict.items() if self._gathered else ():
+            if type(tensor) is torch.Tensor and tensor.data_ptr() in self._gathered and not tensor.is_inference():
+                state_dict[key] = copy = tensor.data
+                if key not in self._copies or not version(self._copies[key]):
+                    self._copies[key] = copy.detach()
+                    self._copies[key].data = copy.new_empty(0)
+
+    def forget_copies(self) -> None:
+        """A state dict has been loaded, with whatever was written to it."""
+        self._copies = {}
+
+    def require_unwritten(self) -> None:
+        """Raise, once, if such a write has not reached the model."""
+        if any(map(version, self._copies.values())) and self._view.is_spread:
+            key, self._copies = next(key for key, tensor in self._copies.items() if version(tensor)), {}
+            raise MeshpassError(
+                f"{key} was written to in a state_dict, which has only copies of sharded weights.\n"
+                "  Give that dict to load_state_dict, or write inside `with auto.engine_of(model).gathered():`."
+            )
 
     def gather_state(self) -> None:
         """Collective, if the optimizer's state is spread."""
@@ -67,8 +98,15 @@ def _gather_weights(model: nn.Module, *_: Any) -> None:
         owner.gather_weights()
 
 
-def _release_weights(model: nn.Module, *_: Any) -> None:
+def _take_loaded_weights(model: nn.Module, *_: Any) -> None:
     if owner := _owners.get(id(model)):
+        owner.forget_copies()
+        owner.release()
+
+
+def _hand_over_weights(model: nn.Module, state_dict: dict[str, Any], *_: Any) -> None:
+    if owner := _owners.get(id(model)):
+        owner.watch_copies(state_dict)
         owner.release()
 
 
