@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from meshpass import auto
 
@@ -33,6 +36,7 @@ class MeshpassStrategy(DDPStrategy):
         super().__init__(**options)
         self._settings = auto.Strategy(strategy).given()
         self._parallel: Any = None
+        self._metrics: list[Metric] = []
         self._has_failed = False
 
     @property
@@ -60,6 +64,16 @@ class MeshpassStrategy(DDPStrategy):
             self._parallel, _ = auto.parallelize(self.lightning_module, self.optimizers, strategy)
             self._parallel.take_direct_calls()
             self._has_failed = False
+            if self.engine.data_size < self.world_size:
+                self._count_each_share_once(self.lightning_module)
+
+    def _count_each_share_once(self, module: torch.nn.Module) -> None:
+        """A metric would add up its state over all ranks, of which several have seen the same samples."""
+        shares = self.all_gather(torch.tensor(self.engine.data_rank, device=self.root_device)).tolist()
+        metrics = (one for one in module.modules() if isinstance(one, Metric))
+        self._metrics = [one for one in metrics if one.dist_sync_fn is None and one.process_group is None]
+        for metric in self._metrics:
+            metric.dist_sync_fn = partial(_gather_from, sorted(set(map(shares.index, shares))))
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """A sum counts each share of the samples once."""
@@ -81,9 +95,16 @@ class MeshpassStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         """Gather the weights, which Lightning then moves to the host."""
+        while self._metrics:
+            self._metrics.pop().dist_sync_fn = None
         parallel, self._parallel = self._parallel, None
         if parallel is not None and self._has_failed:
             return
         if parallel is not None:
             parallel.release()
         super().teardown()
+
+
+def _gather_from(ranks: list[int], state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+    everyones = gather_all_tensors(state, group)
+    return [everyones[rank] for rank in ranks]

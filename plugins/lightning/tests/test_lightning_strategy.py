@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import SumMetric
 
 from meshpass import auto
 from meshpass_lightning import MeshpassStrategy
@@ -25,7 +26,7 @@ class Classifier(lightning.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.body, self.head = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 8)), nn.Linear(8, 3)
-        self.temperature = nn.Parameter(torch.ones(()))
+        self.temperature, self.labels = nn.Parameter(torch.ones(())), SumMetric()
 
     def forward(self, x):
         return self.head(self.body(x))
@@ -38,6 +39,8 @@ class Classifier(lightning.LightningModule):
     def validation_step(self, batch):
         self.log("valid", F.cross_entropy(self(batch[0]), batch[1]), sync_dist=True)
         self.log("samples", float(len(batch[0])), reduce_fx="sum", sync_dist=True)
+        self.labels.update(batch[1])
+        self.log("labels", self.labels)
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.02, eps=1e-3)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from transformers import Trainer
 
 from meshpass.auto import MeshpassError
+from meshpass_transformers.losses import WeighedLosses
 from meshpass_transformers.trainer import Parallelized
 
 __all__ = ["parallelize"]
@@ -22,4 +23,5 @@ def parallelize(trainer_class: T, strategy: Any = None) -> T:
     """
     if not isinstance(trainer_class, type) or not issubclass(trainer_class, Trainer):
         raise MeshpassError(f"{trainer_class!r} is no subclass of Trainer.\n  Pass the class, not a trainer.")
-    return type(trainer_class.__name__, (Parallelized, trainer_class), {"meshpass_strategy": strategy})  # type: ignore[return-value]
+    bases = (Parallelized, WeighedLosses) if trainer_class is Trainer else (Parallelized, trainer_class, WeighedLosses)
+    return type(trainer_class.__name__, bases, {"meshpass_strategy": strategy})  # type: ignore[return-value]

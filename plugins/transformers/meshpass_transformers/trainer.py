@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,7 +23,7 @@ class Parallelized(Trainer):  # type: ignore[misc]
 
     meshpass_strategy: Any = None
     _parallel: Any = None
-    _loss_kind: str | None = None
+    _loss_kind: str | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -99,34 +99,9 @@ class Parallelized(Trainer):  # type: ignore[misc]
                 del hooks[key]
         return super()._prepare_inputs(inputs)
 
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
-        """Where DDP would average the ranks' means, weigh them so that they make the mean of one process."""
-        result = super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
-        is_the_models = not (self.label_smoother or self.compute_loss_func)
-        if not is_the_models or super().compute_loss.__func__ is not Trainer.compute_loss:
-            return result
-        labels = inputs.get("labels")
-        count = labels[..., int(self._loss_shifts_labels) :].ne(-100).sum() if getattr(labels, "ndim", 0) else None
-        loss, total = result[0] if return_outputs else result, args[0] if args else kwargs.get("num_items_in_batch")
-        if (shares := self.accelerator.num_processes) == 1:
-            return result
-        if self._loss_kind in (None, "ignores the total") and torch.is_grad_enabled() and self._is_parallel:
-            self._loss_kind = self._kind_of_loss(count)
-        elif self._loss_kind is None and not model.training and total is not None:
-            other = super().compute_loss(model, inputs, False, num_items_in_batch=total * 2)
-            self._loss_kind = "ignores the total" if all(gather_object([bool(other == loss)])) else "global"
-        if self._loss_kind in (None, "global"):
-            return result
-        if self.args.average_tokens_across_devices and self.model_accepts_loss_kwargs and total is not None:
-            loss = loss / shares  # The trainer took it for this rank's part of a global mean.
-        if self._loss_kind != "own" and count is not None:
-            loss = self._weighted(loss, count)
-        return (loss, result[1]) if return_outputs else loss
-
-    def _weighted(self, loss: torch.Tensor, count: torch.Tensor) -> Any:
-        return loss.where(count > 0, 0) * (
-            count * self.accelerator.num_processes / self.accelerator.gather(count).sum()
-        )
+    def floating_point_ops(self, inputs: Any) -> int:
+        """They are added up over all processes, of which several may have these samples."""
+        return int(super().floating_point_ops(inputs) * self.accelerator.num_processes // self.args.world_size)
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         """When it generates, Seq2SeqTrainer takes the model's mean without `compute_loss`."""
@@ -137,22 +112,20 @@ class Parallelized(Trainer):  # type: ignore[misc]
             loss = self._weighted(loss, labels.ne(-100).sum().to(loss.device))
         return loss, *rest
 
-    def _kind_of_loss(self, labels: torch.Tensor | None) -> str:
-        """Some models, such as T5, take `num_items_in_batch` and ignore it. The compiled step shows what they do."""
-        plan, count = self.engine.parts.stepper.last_plan, self.engine.logs.get("loss_count")
-        if plan is None or any(entry.value.name == "num_items_in_batch" for entry in plan.global_program.inputs):
-            return "global"
-        return "mean of labels" if all(gather_object([labels is not None and bool(count == labels)])) else "own"
-
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Generation needs the full weights. Any other evaluation runs on the shards."""
         with self._gathered() if getattr(self.args, "predict_with_generate", False) else nullcontext():
             return super().evaluation_loop(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        if state_dict is None and self._is_parallel and self.engine.parts.view.is_spread:
-            state_dict = self.engine.state_dict(rank0_only=not self.args.save_on_each_node)
-        super()._save(output_dir, state_dict)
+        with ExitStack() as stack:
+            if self._is_parallel:
+                stack.enter_context(self.engine.parts.stepper.routes.lifted())  # type: ignore[attr-defined]
+                if _is_saved_from_its_modules(self.model):
+                    stack.enter_context(self.engine.gathered())
+                elif state_dict is None and self.engine.parts.view.is_spread:
+                    state_dict = self.engine.state_dict(rank0_only=not self.args.save_on_each_node)
+            super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self.engine.parts.store.has_more_than_the_model:
@@ -177,3 +150,9 @@ class Parallelized(Trainer):  # type: ignore[misc]
         self.accelerator.wait_for_everyone()
         with self._gathered():
             super()._load_best_model()
+
+
+def _is_saved_from_its_modules(model: torch.nn.Module) -> bool:
+    """For these adapters, peft reads or calls the model on the rank that saves, whatever state dict it is given."""
+    settings = ("modules_to_save", "trainable_token_indices", "is_prompt_learning")
+    return any(getattr(one, name, None) for one in getattr(model, "peft_config", {}).values() for name in settings)

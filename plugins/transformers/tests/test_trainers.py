@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from datasets import Dataset
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from tiny_models import save_tiny_llama
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
@@ -98,6 +98,45 @@ def lora_dpo(wrap, folder, output, shares):
     return trainer
 
 
+class Subclass(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch=num_items_in_batch)
+
+
+def tagging_in_a_subclass(wrap, folder, output, shares):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=len(tokenizer), **sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+    )
+    model = transformers.BertForTokenClassification(config)
+    data = [{**row, "labels": [token % 2 for token in row["input_ids"]]} for row in map(tokenizer, TEXTS)]
+    args = transformers.TrainingArguments(**settings(output, shares))
+    trainer = wrap(Subclass)(model, args, transformers.DataCollatorForTokenClassification(tokenizer), data)
+    trainer.train()
+    return trainer
+
+
+def adapted(config, wrap, folder, output, shares):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    torch.manual_seed(0)
+    model = get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config)
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    args = transformers.TrainingArguments(**settings(output, shares))
+    trainer = wrap(transformers.Trainer)(model, args, collator, list(map(tokenizer, TEXTS)))
+    trainer.train()
+    return trainer
+
+
+def lora_with_whole_modules(*args):
+    return adapted(LoraConfig(task_type="CAUSAL_LM", r=2, modules_to_save=["norm"]), *args)
+
+
+def prompt_tuning(*args):
+    return adapted(PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), *args)
+
+
 def logged(trainer):
     trainer.save_model(os.path.join(trainer.args.output_dir, "final"))
     return [{key: float(entry[key]) for key in COMPARED if key in entry} for entry in trainer.state.log_history]
@@ -135,8 +174,9 @@ def assert_as_in_one_process(jobs, tmp_path):
         torch.testing.assert_close(*(saved_weights(one / "final", folder) for one in (tmp_path / str(number), plain)))
 
 
-def test_sft_under_stage_3(tmp_path):
-    assert_as_in_one_process([(lora_sft, STAGE_3, 2)], tmp_path)
+def test_sft_a_subclass_and_peft_under_stage_3(tmp_path):
+    jobs = lora_sft, tagging_in_a_subclass, lora_with_whole_modules
+    assert_as_in_one_process([(job, STAGE_3, 2) for job in jobs], tmp_path)
 
 
 @pytest.mark.sweep
@@ -150,6 +190,7 @@ def test_sft_under_stage_3(tmp_path):
         (translation, STAGE_3, 2),
         (lora_sft, {"mesh": {"mp": 2}, "mpu": {}}, 1),
         (lora_dpo, STAGE_3, 2),
+        (prompt_tuning, STAGE_3, 2),
     ],
 )
 def test_other_trainers_and_strategies(job, strategy, shares, tmp_path):
