@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +20,8 @@ RANKS = 2
 WARM_UP_STEPS = 3
 LOSS_TOLERANCE = 1e-3
 OPTIMIZER_SETTINGS: dict[str, Any] = {"lr": 1e-3, "fused": True}
+SAME_KERNELS = "BENCH_SAME_KERNELS"
+"""With this environment variable set, the plugin `cpu` is blocked, so both sides have torch's own matrix kernels."""
 
 T = TypeVar("T", bound=Callable[..., Any])
 Step = Callable[[Tensor, Tensor], Tensor]
@@ -57,9 +60,8 @@ def with_meshpass(strategy: Mapping[str, Any]) -> Callable[[Workload], Step]:
 
     def build(workload: Workload) -> Step:
         model = make_model(workload)
-        engine = auto.Engine(
-            model, token_loss, make_optimizer(model.parameters()), strategy={"device": "cpu", **strategy}
-        )
+        settings = {"device": "cpu", "plugins": ["cpu"] if SAME_KERNELS in os.environ else [], **strategy}
+        engine = auto.Engine(model, token_loss, make_optimizer(model.parameters()), strategy=settings)
         return lambda tokens, labels: engine.step((tokens, labels))
 
     return build

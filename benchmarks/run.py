@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from decoder import WORKLOADS, Workload
-from harness import RANKS, Comparison, measure
+from harness import RANKS, SAME_KERNELS, Comparison, measure
 from memory import Memory, measure_memory
 
 from meshpass import auto
@@ -29,7 +29,10 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--steps", type=int, help="timed steps of each contender")
     parser.add_argument("--measure", nargs="+", choices=COLUMNS, default=list(COLUMNS))
+    parser.add_argument("--same-kernels", action="store_true", help="block the plugin cpu")
     options = parser.parse_args()
+    if options.same_kernels:
+        os.environ[SAME_KERNELS] = "1"
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Each rank has one core.
     # Keep the profiler's log lines, and the peers' warnings, out of the table.
