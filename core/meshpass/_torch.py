@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from itertools import chain, product
-from operator import attrgetter
+from operator import attrgetter, floordiv
 from types import FrameType
 from typing import Any
 from unittest.mock import patch
@@ -58,6 +58,9 @@ MODULE_INTERNALS = (
 """The attributes of a module that every call of it depends on."""
 HOOK_OPTIONS = ("_forward_hooks_always_called", "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
 """These change only together with the hooks themselves."""
+
+# The same function, but torch 2.11's asks for the remainder, so that each pooling ties a program to a size's parity.
+vars(torch._meta_registrations)["div_rtn"] = floordiv
 
 
 def schema(op: OpOverload) -> Any:
@@ -525,6 +528,24 @@ def without_fx_extras() -> Iterator[None]:
             yield
     finally:
         torch.fx.config.do_not_emit_stack_traces = before
+
+
+def modules_called_unprinted() -> AbstractContextManager[Any]:
+    """For a module outside the exported one, torch 2.11 logs its `str`, which reads numbers that forward does not."""
+    from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
+
+    original = _ModuleStackTracer.call_module
+
+    def call_module(tracer: Any, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            tracer.path_of_module(module)
+        except NameError:
+            pass
+        else:
+            return original(tracer, module, forward, args, kwargs)
+        return forward(*args, **kwargs)
+
+    return patch.object(_ModuleStackTracer, "call_module", call_module)
 
 
 def symbol_hints(size: torch.SymInt) -> dict[Any, Any]:

@@ -205,7 +205,8 @@ def test_items_that_are_logged_are_the_whole_batchs():
 
 def test_an_error_on_one_ranks_rows_is_raised_on_all_and_changes_nothing():
     def forward(self, x, y):
-        return F.cross_entropy(self.b(x[x[:, 0] > -9]), y[:, 0].abs().long()[x[:, 0] > -9], reduction="sum")
+        kept = x[:, 0] > -9
+        return F.cross_entropy(self.b(x[kept]), y[:, 0].abs().long()[kept], reduction="sum")
 
     def run():
         torch.manual_seed(0)

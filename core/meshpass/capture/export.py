@@ -21,6 +21,7 @@ from meshpass._torch import (
     assume,
     counts_taken_for_several,
     mixing_with_the_host,
+    modules_called_unprinted,
     size_arithmetic_remembered,
     true_lstm_shapes,
     without_fx_extras,
@@ -150,6 +151,7 @@ def export(
             true_lstm_shapes(),
             counts_taken_for_several(),
             without_fx_extras(),
+            modules_called_unprinted(),
             size_arithmetic_remembered(),
         ):
             exported = torch.export.export(_Step(run), (states, inputs), dynamic_shapes=dynamic, strict=False)

@@ -21,6 +21,8 @@ def calls(monkeypatch):
         real(*(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in tensors), **options)
         assert tensors[2].numel() == tensors[3].numel() == 1 or options["out_dtype"] is torch.bfloat16
         seen.append(tensors)
+        if torch.__version__ < "2.13" and tensors[2].numel() * tensors[3].numel() > 1:
+            pytest.skip("This torch's CPU kernel takes one scale for a tensor.")
         return real(*tensors, **options)
 
     monkeypatch.setattr(torch, "_scaled_mm", checked)
