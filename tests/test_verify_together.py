@@ -36,6 +36,11 @@ def test_every_plugin_at_once_with_dropout():
     assert report.ok and report.precision is torch.float32, report
 
 
+def test_a_joined_weight_that_is_split_by_heads_is_read_whole():
+    report = auto.verify(*gpt2_with_dropout(), {"mesh": {"mp": 2}, "mpu": {}})
+    assert report.ok, report
+
+
 def test_overflowing_steps_are_passed_over_and_a_skipped_unscale_is_found():
     class Forget(PrePass):
         name, when, after = "forget", "step", ("amp.scaling",)

@@ -127,7 +127,9 @@ def _assembled(value: Value, pieces: Mapping[int, torch.Tensor]) -> Reading:
     for rank, shard in pieces.items():
         term, box = tuple(dist.mesh.index(rank, axis) for axis, _ in partial), held_box(shape, dist, rank)
         if (first := seen.setdefault((term, box), shard)) is shard:
-            terms[term][box_index(box)][tuple(map(slice, shard.shape))] = shard
+            padded = terms[term][box_index(box)]  # A copy, if the shard is several stretches of a dim.
+            padded[tuple(map(slice, shard.shape))] = shard
+            terms[term][box_index(box)] = padded
         elif not torch.equal(first, shard):
             spread = max(spread, distance(first, shard))
     for dim, (axis, placement) in reversed(list(enumerate(partial))):
