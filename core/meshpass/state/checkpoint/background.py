@@ -81,7 +81,8 @@ class Meeting:
         except Exception as error:
             failure = self._reported(error)
             if self._rank == 0 or not self._has_written(files):
-                shutil.rmtree(self._data, ignore_errors=True)
+                for _ in range(3):  # Another rank may create its file during one try, and rename it during the next.
+                    shutil.rmtree(self._data, ignore_errors=True)
             raise failure from None
         try:
             return commit()
